@@ -1,0 +1,18 @@
+//! A real worker: it charges each order once, through the gateway at `GATEWAY_URL`.
+
+mod charge;
+
+use std::io::IsTerminal;
+
+use steadfast::Worker;
+use tracing_subscriber::EnvFilter;
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,steadfast=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    logs.with_ansi(std::io::stderr().is_terminal()).init();
+
+    Worker::from_env(charge::app()?).await?.run().await?;
+    Ok(())
+}

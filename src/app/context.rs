@@ -1,0 +1,149 @@
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_sdk_dynamodb::types::TransactWriteItem;
+use serde::Serialize;
+use tracing::Instrument;
+
+use super::Run;
+use crate::base::Error;
+use crate::job::JobError;
+use crate::message::{Incoming, payload_hash};
+use crate::producer::{Enqueue, Sent};
+
+pub(super) const MAX_RESULT_BYTES: usize = 32 * 1024;
+
+/// What a handler knows about its job, and what it can ask of steadfast. Clones are cheap.
+pub struct Context<S = ()> {
+    state: Arc<S>,
+    pub(super) run: Arc<Run>,
+}
+
+impl<S> Clone for Context<S> {
+    fn clone(&self) -> Self {
+        Self::new(self.state.clone(), self.run.clone())
+    }
+}
+
+impl<S> Context<S> {
+    pub(super) fn new(state: Arc<S>, run: Arc<Run>) -> Self {
+        Self { state, run }
+    }
+
+    /// The app's shared state.
+    pub fn state(&self) -> &S {
+        &self.state
+    }
+
+    /// The job's name.
+    pub fn job(&self) -> &str {
+        &self.run.attempt.job
+    }
+
+    /// The job's key in the ledger.
+    pub fn key(&self) -> &str {
+        self.run.attempt.key.as_str()
+    }
+
+    /// One more than the failures so far. Snoozes, restarts and crashes do not raise it.
+    pub fn attempt(&self) -> u32 {
+        self.run.attempt.number
+    }
+
+    /// A UUID that is the same for every attempt, duplicate and replay of this job.
+    /// Pass it to whatever the job calls, so that a crash cannot repeat the effect.
+    pub fn idempotency_key(&self) -> &str {
+        self.run.idempotency_key.get_or_init(|| self.run.attempt.owner.id.idempotency_key(None))
+    }
+
+    /// Like [`idempotency_key`](Self::idempotency_key), for another call by the same job.
+    pub fn idempotency_key_for(&self, call: &str) -> String {
+        self.run.attempt.owner.id.idempotency_key(Some(call))
+    }
+
+    /// When this attempt will be cancelled.
+    pub fn deadline(&self) -> SystemTime {
+        self.run.attempt.deadline.into()
+    }
+
+    /// The time until the [`deadline`](Self::deadline).
+    pub fn time_left(&self) -> Duration {
+        self.run.services.runtime.now().until(self.run.attempt.deadline)
+    }
+
+    /// Whether the worker is shutting down or the attempt is being cancelled.
+    /// To stop early at no cost, return [`JobError::snooze`].
+    pub fn is_stopping(&self) -> bool {
+        self.run.attempt.stopping.is_cancelled()
+    }
+
+    /// Returns once [`is_stopping`](Self::is_stopping) is true.
+    pub async fn stopping(&self) {
+        self.run.attempt.stopping.cancelled().await;
+    }
+
+    /// The message that brought the job.
+    pub fn message(&self) -> &Incoming {
+        &self.run.attempt.message
+    }
+
+    /// Keeps `result` (up to 32 KiB of JSON) in the record when the job is done.
+    pub fn set_result(&self, result: &impl Serialize) -> Result<(), JobError> {
+        let json = result_json("the job's result", result)?;
+        self.run.progress.lock().handover.result = Some(json);
+        Ok(())
+    }
+
+    /// Hands over DynamoDB writes (99 at most) to commit in one transaction with `done`, once the
+    /// handler returns `Ok`. They happen exactly once, or not at all if the job fails.
+    ///
+    /// If one's condition is false, the job fails with [`ConditionFailed`](crate::ConditionFailed).
+    pub fn commit(&self, writes: impl IntoIterator<Item = TransactWriteItem>) {
+        let writes: Vec<_> = writes.into_iter().collect();
+        self.run.progress.lock().handover.writes.extend(writes);
+    }
+
+    /// Sends a job now. One without a key gets an identity from this job's key and its own payload,
+    /// so that a retry of this job does not double it.
+    pub async fn enqueue(&self, job: impl Into<Enqueue>) -> Result<Sent, Error> {
+        let (job, services) = (self.identified(job.into()), self.run.services.clone());
+        self.run
+            .services
+            .runtime
+            .on_engine(async move { services.producer.send(job).await }.in_current_span())
+            .await
+    }
+
+    /// Sends a job if, and only if, this one ends as done. It is [committed](Self::commit) to the
+    /// outbox, so the app needs [`relay_outbox`](crate::App::relay_outbox).
+    pub async fn enqueue_on_commit(&self, job: impl Into<Enqueue>) -> Result<(), Error> {
+        let (job, services) = (job.into(), self.run.services.clone());
+        let item = async move { services.producer.outbox_item(job).await }.in_current_span();
+        self.commit([self.run.services.runtime.on_engine(item).await?]);
+        Ok(())
+    }
+
+    fn identified(&self, mut job: Enqueue) -> Enqueue {
+        let name = job.job.as_deref().unwrap_or_default();
+        let call =
+            format!("enqueue {} {name} {}", job.queue, payload_hash(job.message.body.as_bytes()));
+        let mut progress = self.run.progress.lock();
+        let times = progress.enqueued.entry(call.clone()).or_default();
+        *times += 1;
+        job.identity = Some(self.idempotency_key_for(&format!("{call} {times}")));
+        job
+    }
+}
+
+/// A result that cannot be stored kills the job, since a retry would only repeat the work.
+pub(super) fn result_json(what: &str, result: &impl Serialize) -> Result<String, JobError> {
+    let json = serde_json::to_string(result)
+        .map_err(|error| JobError::dead(format!("{what} cannot be written as JSON: {error}")))?;
+    if json.len() > MAX_RESULT_BYTES {
+        let size = json.len();
+        return Err(JobError::dead(format!(
+            "{what} is {size} bytes, over the limit of {MAX_RESULT_BYTES}; store it elsewhere and keep its id"
+        )));
+    }
+    Ok(json)
+}

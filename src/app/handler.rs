@@ -1,0 +1,266 @@
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::de::DeserializeOwned;
+
+use super::Context;
+use super::registry::{Prepared, Registered, Spec};
+use crate::base::FAR_FUTURE;
+use crate::base::text::contain;
+use crate::job::{Breaker, Class, DEFAULT_QUEUE, Job, JobError, RateLimit, Retry};
+use crate::message::Incoming;
+
+type Function<J, S> =
+    Arc<dyn Fn(J, Context<S>) -> BoxFuture<'static, Result<(), JobError>> + Send + Sync>;
+type Naming<J> = Box<dyn Fn(&J) -> Option<String> + Send + Sync>;
+
+/// The handler of a typed [`Job`].
+pub fn handler<J: Job, S: 'static, F>(
+    function: impl Fn(J, Context<S>) -> F + Send + Sync + 'static,
+) -> Handler<J, S>
+where
+    F: Future<Output = Result<(), JobError>> + Send + 'static,
+{
+    Handler::named(J::NAME, function).queue(J::QUEUE).key(J::key)
+}
+
+/// A job's function and its rules. Make one with [`handler`] and add it with
+/// [`App::job`](crate::App::job).
+#[must_use]
+pub struct Handler<J, S> {
+    spec: Spec,
+    function: Function<J, S>,
+    decode: fn(&Incoming) -> Result<J, String>,
+    key: Naming<J>,
+    lock: Naming<J>,
+}
+
+impl<S: 'static> Handler<String, S> {
+    /// A handler that takes the payload as text, whether or not it is JSON.
+    pub fn text<F>(
+        name: &str,
+        function: impl Fn(String, Context<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        Self::decoding(name, function, |message| {
+            std::str::from_utf8(message.payload())
+                .map(str::to_owned)
+                .map_err(|error| format!("the payload is not text: {error}"))
+        })
+    }
+}
+
+impl<S: 'static> Handler<Vec<u8>, S> {
+    /// A handler that takes the payload's bytes.
+    pub fn bytes<F>(
+        name: &str,
+        function: impl Fn(Vec<u8>, Context<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        Self::decoding(name, function, |message| Ok(message.payload().to_vec()))
+    }
+}
+
+impl<J: 'static, S: 'static> Handler<J, S> {
+    /// A handler for any type that can be read from JSON.
+    pub fn named<F>(
+        name: &str,
+        function: impl Fn(J, Context<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        J: DeserializeOwned,
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        Self::decoding(name, function, Incoming::decode)
+    }
+
+    fn decoding<F>(
+        name: &str,
+        function: impl Fn(J, Context<S>) -> F + Send + Sync + 'static,
+        decode: fn(&Incoming) -> Result<J, String>,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        Self {
+            spec: Spec { name: name.into(), queue: DEFAULT_QUEUE.into(), ..Spec::default() },
+            function: Arc::new(move |job, context| function(job, context).boxed()),
+            decode,
+            key: Box::new(|_| None),
+            lock: Box::new(|_| None),
+        }
+    }
+
+    /// What makes two messages the same job, as [`Job::key`] does.
+    pub fn key<K: Into<Option<String>>>(
+        mut self,
+        key: impl Fn(&J) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.key = Box::new(move |job| key(job).into());
+        self
+    }
+
+    /// The queue that the job belongs on, as [`Job::QUEUE`] does.
+    pub fn queue(mut self, name: impl Into<String>) -> Self {
+        self.spec.queue = name.into();
+        self
+    }
+
+    /// Runs this job for messages on its queue that name none. A queue's only job is its default anyway.
+    pub fn default_job(mut self) -> Self {
+        self.spec.is_default = true;
+        self
+    }
+
+    /// Also takes messages that name the job `name`.
+    pub fn alias(mut self, name: impl Into<String>) -> Self {
+        self.spec.aliases.push(name.into());
+        self
+    }
+
+    /// Gives the name that the job first had. Messages with that name still reach it, and keys go on
+    /// using that name, so the rename repeats no job.
+    pub fn renamed_from(mut self, first_name: impl Into<String>) -> Self {
+        self.spec.first_name = Some(first_name.into());
+        self
+    }
+
+    /// How long one attempt may take. The default is five minutes.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.spec.policy.timeout = timeout.min(FAR_FUTURE);
+        self
+    }
+
+    /// The budget and backoff of failures that have no class of their own.
+    pub fn retry(mut self, retry: Retry) -> Self {
+        self.spec.policy.retry = retry;
+        self
+    }
+
+    /// Classifies errors that are, or have as a source, an `E`. The first rule that gives a class wins.
+    pub fn classify<E, C>(mut self, rule: impl Fn(&E) -> C + Send + Sync + 'static) -> Self
+    where
+        E: Error + Send + Sync + 'static,
+        C: Into<Option<Class>>,
+    {
+        self.spec.policy.rules.push(Box::new(move |error| rule(error.find()?).into()));
+        self
+    }
+
+    /// Retries every `E` on a budget of its own, counted under `label`.
+    pub fn retry_on<E: Error + Send + Sync + 'static>(
+        mut self,
+        label: &'static str,
+        retry: Retry,
+    ) -> Self {
+        self.spec.policy.class_attempts =
+            self.spec.policy.class_attempts.saturating_add(retry.attempts);
+        self.classify(move |_: &E| Class::retry(label, retry.clone()))
+    }
+
+    /// Discards the job on every `E`.
+    pub fn discard_on<E: Error + Send + Sync + 'static>(self) -> Self {
+        self.classify(|_: &E| Class::permanent())
+    }
+
+    /// Sends permanent failures to the dead-letter queue instead of discarding them.
+    pub fn dead_on_permanent(mut self) -> Self {
+        self.spec.policy.dead_on_permanent = true;
+        self
+    }
+
+    /// How many times the job may start, snoozes and every class of failure together.
+    pub fn max_starts(mut self, starts: u32) -> Self {
+        self.spec.policy.max_starts = Some(starts);
+        self
+    }
+
+    /// How long after it was due the job may still start.
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.spec.policy.max_age = Some(age);
+        self
+    }
+
+    /// How many workers may die under the job before it is dead. The default is 3.
+    pub fn crash_limit(mut self, crashes: u32) -> Self {
+        self.spec.policy.crash_limit = crashes;
+        self
+    }
+
+    /// Treats a known key with another payload as the same job, instead of dead-lettering it.
+    pub fn allow_payload_change(mut self) -> Self {
+        self.spec.policy.checks_payload = false;
+        self
+    }
+
+    /// How long a finished job's key suppresses duplicates. The default is 14 days.
+    pub fn remember_for(mut self, duration: Duration) -> Self {
+        self.spec.policy.remember_for = duration;
+        self
+    }
+
+    /// How long the other side remembers an idempotency key (Stripe: 24 hours).
+    /// After that, replaying the job from the inbox must be forced.
+    pub fn downstream_key_lifetime(mut self, lifetime: Duration) -> Self {
+        self.spec.policy.downstream_key_lifetime = Some(lifetime);
+        self
+    }
+
+    /// How many of this job one worker runs at once.
+    pub fn concurrency(mut self, jobs: usize) -> Self {
+        self.spec.concurrency = Some(jobs);
+        self
+    }
+
+    /// Names a lock. Of all the app's jobs that name the same one, only one runs at a time, across
+    /// all workers; the others step aside at no cost in attempts.
+    pub fn lock<K: Into<Option<String>>>(
+        mut self,
+        lock: impl Fn(&J) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.lock = Box::new(move |job| lock(job).into());
+        self.spec.takes_locks = true;
+        self
+    }
+
+    /// Paces the job's starts across all workers.
+    pub fn rate_limit(mut self, limit: RateLimit) -> Self {
+        self.spec.rate_limit = Some(limit);
+        self
+    }
+
+    /// Stops starting the job while it keeps failing.
+    pub fn breaker(mut self, breaker: Breaker) -> Self {
+        self.spec.breaker = Some(breaker);
+        self
+    }
+
+    pub(super) fn register(self, state: Arc<S>) -> Registered
+    where
+        J: Send,
+        S: Send + Sync,
+    {
+        let Self { spec, function, decode, key, lock } = self;
+        let prepare = move |message: &Incoming| {
+            let job = decode(message)?;
+            let (key, lock) = (key(&job), lock(&job));
+            if key.as_deref() == Some("") {
+                return Err("the job's key is empty".to_owned());
+            }
+            let (function, state) = (function.clone(), state.clone());
+            Ok(Prepared {
+                key,
+                lock,
+                start: Box::new(move |run| function(job, Context::new(state, run))),
+            })
+        };
+        Registered { spec, prepare: Box::new(move |message| contain(|| prepare(message))?) }
+    }
+}

@@ -1,0 +1,130 @@
+//! What users write: handlers, hooks and routing rules.
+
+mod context;
+mod handler;
+mod hooks;
+mod registry;
+mod run;
+mod steps;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+
+pub use context::Context;
+pub use handler::{Handler, handler};
+pub use hooks::{Ended, Next};
+pub(crate) use registry::{Registered, Registry, Start, Unroutable};
+pub(crate) use run::{Attempt, Handover, Run, Services};
+
+use crate::job::JobError;
+use crate::message::Incoming;
+
+/// A set of handlers and the state that they share. The same app runs in a
+/// [`Worker`](crate::Worker), on Lambda and in tests.
+#[must_use]
+pub struct App<S = ()> {
+    state: Arc<S>,
+    pub(crate) registry: Registry,
+}
+
+impl<S: Send + Sync + 'static> App<S> {
+    /// `name` is part of every key, so keep it stable. Apps can share a table.
+    pub fn new(name: impl Into<String>, state: S) -> Self {
+        Self {
+            state: Arc::new(state),
+            registry: Registry { name: name.into(), ..Registry::default() },
+        }
+    }
+
+    /// Adds a job.
+    pub fn job<J: Send + 'static>(mut self, handler: Handler<J, S>) -> Self {
+        self.registry.jobs.push(Arc::new(handler.register(self.state.clone())));
+        self
+    }
+
+    /// The build's version, to record with each dead job.
+    pub fn version(mut self, version: impl Into<String>) -> Self {
+        self.registry.version = Some(version.into());
+        self
+    }
+
+    /// Names the job of a message that has no `steadfast.job` attribute. Rules are tried in order;
+    /// if none gives a name, the queue's default job runs.
+    pub fn route(
+        mut self,
+        rule: impl Fn(&Incoming) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.registry.rules.push(Arc::new(rule));
+        self
+    }
+
+    /// Routes by a message attribute.
+    pub fn route_by_attribute(self, name: &'static str) -> Self {
+        self.route(move |message| message.attribute(name).map(str::to_owned))
+    }
+
+    /// Routes by a string field of the payload. Dots reach into objects: `event.type`.
+    pub fn route_by_field(self, path: &'static str) -> Self {
+        self.route(move |message| message.field(path))
+    }
+
+    /// Routes by EventBridge's `detail-type`.
+    pub fn route_by_detail_type(self) -> Self {
+        self.route(|message| message.detail_type().map(str::to_owned))
+    }
+
+    /// How long after it was sent a message with an unknown job name waits for a deploy to bring
+    /// its handler. The default is ten leases, which is five minutes unless the lease is changed.
+    pub fn unknown_job_grace(mut self, grace: Duration) -> Self {
+        self.registry.unknown_job_grace = Some(grace);
+        self
+    }
+
+    /// Makes each worker send what is in the [outbox](crate::Producer::outbox_item), every second.
+    pub fn relay_outbox(mut self) -> Self {
+        self.registry.relays_outbox = true;
+        self
+    }
+
+    /// Wraps every handler. The first hook added is the outermost.
+    pub fn around<F>(mut self, hook: impl Fn(Context<S>, Next) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        let state = self.state.clone();
+        self.registry
+            .around
+            .push(Arc::new(move |run, next| hook(Context::new(state.clone(), run), next).boxed()));
+        self
+    }
+
+    /// Calls `hook` once a job's discard is recorded. A crash can skip it, and it gets ten seconds.
+    pub fn on_discard<F>(
+        mut self,
+        hook: impl Fn(Ended, Arc<S>) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let state = self.state.clone();
+        self.registry.on_discard.push(Arc::new(move |ended| hook(ended, state.clone()).boxed()));
+        self
+    }
+
+    /// Calls `hook` once a death is recorded. A crash can skip it, and it gets ten seconds.
+    pub fn on_dead<F>(mut self, hook: impl Fn(Ended, Arc<S>) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let state = self.state.clone();
+        self.registry.on_dead.push(Arc::new(move |ended| hook(ended, state.clone()).boxed()));
+        self
+    }
+
+    /// The state that handlers share.
+    pub fn state(&self) -> &Arc<S> {
+        &self.state
+    }
+}

@@ -1,0 +1,78 @@
+//! What a running handler shares with the executor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+
+use aws_sdk_dynamodb::types::TransactWriteItem;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::base::{Runtime, Timestamp};
+use crate::ledger::{Ledger, Owner, Steps};
+use crate::message::{Incoming, Key};
+use crate::producer::Producer;
+
+pub(crate) struct Services {
+    pub runtime: Arc<Runtime>,
+    pub ledger: Ledger,
+    pub producer: Producer,
+}
+
+/// The facts of one attempt.
+pub(crate) struct Attempt {
+    pub job: Arc<str>,
+    pub key: Key,
+    pub owner: Owner,
+    pub number: u32,
+    pub deadline: Timestamp,
+    pub message: Incoming,
+    pub stopping: CancellationToken,
+}
+
+pub(crate) struct Run {
+    pub attempt: Attempt,
+    pub(super) services: Arc<Services>,
+    pub(super) idempotency_key: OnceLock<String>,
+    pub(super) progress: Mutex<Progress>,
+    /// Steps being recorded, which must land before the outcome does.
+    pub(super) recording: OnceLock<TaskTracker>,
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub steps: Steps,
+    pub steps_reached: BTreeSet<String>,
+    /// How many times each keyless job was enqueued.
+    pub enqueued: BTreeMap<String, u32>,
+    pub handover: Handover,
+}
+
+/// What a handler leaves to be written with `done`.
+#[derive(Default)]
+pub(crate) struct Handover {
+    pub writes: Vec<TransactWriteItem>,
+    pub result: Option<String>,
+}
+
+impl Run {
+    pub fn new(attempt: Attempt, steps: Steps, services: Arc<Services>) -> Arc<Self> {
+        let progress = Mutex::new(Progress { steps, ..Progress::default() });
+        Arc::new(Self {
+            attempt,
+            services,
+            idempotency_key: OnceLock::new(),
+            progress,
+            recording: OnceLock::new(),
+        })
+    }
+
+    /// Call once the handler has stopped.
+    pub async fn finish(&self) -> Handover {
+        if let Some(recording) = self.recording.get() {
+            recording.close();
+            recording.wait().await;
+        }
+        std::mem::take(&mut self.progress.lock().handover)
+    }
+}

@@ -1,0 +1,55 @@
+/// A failure of steadfast itself or of AWS. Its message says what to change.
+///
+/// Handlers fail with [`JobError`](crate::JobError) instead.
+#[derive(Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What kind of [`Error`] happened.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting, message or request is wrong. Repeating it will not help.
+    Invalid,
+    /// A queue, table, object or record does not exist.
+    Missing,
+    /// The credentials are wrong or lack a permission.
+    Denied,
+    /// AWS did not answer, failed or throttled. The request may still have taken effect.
+    Unavailable,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self { kind, message }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    /// Puts what was being attempted in front of the cause.
+    pub(crate) fn context(self, attempt: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{attempt}: {}", self.message))
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+// `main` prints a returned error with `Debug`, and the message is what its reader needs.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}

@@ -1,0 +1,16 @@
+//! What every other module may use: errors, time, tasks and calls to AWS.
+
+pub(crate) mod aws;
+pub(crate) mod batch;
+mod error;
+mod runtime;
+pub(crate) mod text;
+mod time;
+
+pub use error::{Error, ErrorKind};
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use runtime::Spawn;
+pub(crate) use runtime::{Backoff, EngineThread, Runtime, unless};
+pub(crate) use time::{Clock, FAR_FUTURE, Timestamp, whole_seconds};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,0 +1,48 @@
+//! Making outside text safe to store and print.
+
+use std::any::Any;
+use std::fmt::Write;
+
+/// One line of at most `limit` bytes that SQS accepts and that cannot steer a terminal.
+pub(crate) fn one_line(text: &str, limit: usize) -> String {
+    let mut line = String::new();
+    for character in text.chars() {
+        if line.len() > limit {
+            break;
+        }
+        line.push(if is_printable(character) { character } else { ' ' });
+    }
+    clip(line, limit)
+}
+
+pub(crate) fn is_printable(character: char) -> bool {
+    !character.is_control() && !matches!(character, '\u{FFFE}' | '\u{FFFF}')
+}
+
+pub(crate) fn clip(mut text: String, limit: usize) -> String {
+    if text.len() > limit {
+        text.truncate(text.floor_char_boundary(limit.saturating_sub('…'.len_utf8())));
+        text.push('…');
+    }
+    text
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    let text = String::with_capacity(bytes.len() * 2);
+    bytes.iter().fold(text, |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    let message = owned.or(payload.downcast_ref::<&str>().copied());
+    format!("panicked: {}", message.unwrap_or("(no message)"))
+}
+
+/// Calls users' code, turning a panic into its message.
+pub(crate) fn contain<T>(call: impl FnOnce() -> T) -> Result<T, String> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(call))
+        .map_err(|payload| panic_message(&*payload))
+}

@@ -1,0 +1,69 @@
+//! The options that commands share.
+
+use anyhow::ensure;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "AWS options")]
+pub(super) struct Aws {
+    /// The profile to use, in place of AWS_PROFILE
+    #[arg(long, global = true)]
+    profile: Option<String>,
+    /// The region to use, in place of AWS_REGION
+    #[arg(long, global = true)]
+    region: Option<String>,
+    /// Where to send every request, in place of AWS_ENDPOINT_URL and its per-service forms
+    #[arg(long, global = true, value_name = "URL")]
+    endpoint_url: Option<String>,
+}
+
+impl Aws {
+    pub async fn config(&self) -> anyhow::Result<SdkConfig> {
+        let mut loader = aws_config::defaults(BehaviorVersion::latest());
+        if let Some(profile) = &self.profile {
+            loader = loader.profile_name(profile);
+        }
+        if let Some(region) = &self.region {
+            loader = loader.region(Region::new(region.clone()));
+        }
+        if let Some(url) = &self.endpoint_url {
+            loader = loader.endpoint_url(url);
+        }
+        let config = loader.load().await;
+        ensure!(config.region().is_some(), "no AWS region is set; pass --region or set AWS_REGION");
+        Ok(config)
+    }
+
+    /// The `STEADFAST_*` variables' settings, with these clients and `queues` in place of theirs.
+    pub async fn settings(&self, queues: &str) -> anyhow::Result<Settings> {
+        let config = self.config().await?;
+        let is_for_workers = |name: &str| !name.starts_with("STEADFAST_PAYLOAD_");
+        let settings = Settings::from_variables(|name| {
+            std::env::var(name).ok().filter(|_| !is_for_workers(name))
+        })?;
+        #[cfg(feature = "s3")]
+        let settings = settings.s3_client(aws_sdk_s3::Client::new(&config));
+        let settings = settings.sqs_client(aws_sdk_sqs::Client::new(&config));
+        Ok(settings.dynamodb_client(aws_sdk_dynamodb::Client::new(&config)).queue_list(queues))
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Target {
+    /// The queue's name, URL or ARN, or several with commas between them
+    #[arg(long, env = "STEADFAST_QUEUE")]
+    pub queue: String,
+    /// The ledger's DynamoDB table
+    #[arg(long, env = "STEADFAST_TABLE")]
+    pub table: String,
+}
+
+impl Target {
+    pub async fn settings(&self, aws: &Aws) -> anyhow::Result<Settings> {
+        let settings = aws.settings(&self.queue).await?.table(self.table.trim());
+        settings.routes()?.require_some()?;
+        Ok(settings)
+    }
+}

@@ -1,0 +1,151 @@
+//! `steadfast setup`. It makes what `infra/queues.yaml` makes.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use aws_sdk_dynamodb::types::{
+    AttributeDefinition, BillingMode, GlobalSecondaryIndex, KeySchemaElement, KeyType, Projection,
+    ProjectionType, ScalarAttributeType, TableStatus, TimeToLiveSpecification,
+};
+use aws_sdk_sqs::types::QueueAttributeName;
+
+use super::options::{Aws, Target};
+use crate::base::aws::{DEADLINE, call};
+use crate::base::{ErrorKind, Result};
+use crate::ledger::field;
+use crate::queue::sqs::Sqs;
+use crate::queue::{
+    Address, DEAD_LETTER_RETENTION, MAX_RECEIVES, QueueInfo, Queues, RETENTION, dead_letter_name,
+    is_fifo,
+};
+
+const TABLE_WAIT: Duration = Duration::from_secs(120);
+
+pub(super) async fn run(target: &Target, aws: &Aws) -> anyhow::Result<()> {
+    let (settings, config) = (target.settings(aws).await?, aws.config().await?);
+    // Checks the table's name before anything is made.
+    let table = settings.connect().await?.store()?.table().to_owned();
+    let sqs = Sqs(aws_sdk_sqs::Client::new(&config));
+    for route in settings.routes()?.0 {
+        set_up_queue(&sqs, &route.address)
+            .await
+            .with_context(|| format!("cannot set up queue `{}`", route.address.name))?;
+    }
+    let dynamodb = aws_sdk_dynamodb::Client::new(&config);
+    set_up_table(&dynamodb, &table).await.with_context(|| format!("cannot set up table `{table}`"))
+}
+
+// A closed pipe must not leave the set-up half done.
+fn report(was_missing: bool, what: &str, name: &str) {
+    let _ = writeln!(
+        std::io::stdout(),
+        "{} {what} {name}",
+        if was_missing { "created" } else { "found  " }
+    );
+}
+
+fn found<T>(result: Result<T>) -> Result<Option<T>> {
+    result
+        .map(Some)
+        .or_else(|error| if error.kind() == ErrorKind::Missing { Ok(None) } else { Err(error) })
+}
+
+async fn set_up_queue(sqs: &Sqs, address: &Address) -> anyhow::Result<()> {
+    let existing = found(<dyn Queues>::open(sqs, address).await)?;
+    let redrive = existing.as_ref().and_then(|queue| queue.redrive.clone());
+    let dead_letters = match &redrive {
+        Some(redrive) => redrive.dead_letters.clone(),
+        None => Address::parse(&dead_letter_name(&address.name))
+            .context("its name leaves no room for `-dlq`")?,
+    };
+    let queue = create_unless(existing, sqs, address, RETENTION).await?;
+    let existing = found(<dyn Queues>::open(sqs, &dead_letters).await)?;
+    let dead_letters = create_unless(existing, sqs, &dead_letters, DEAD_LETTER_RETENTION).await?;
+    if redrive.is_none() {
+        let policy = serde_json::json!({ "deadLetterTargetArn": dead_letters.arn, "maxReceiveCount": MAX_RECEIVES });
+        let request = sqs.0.set_queue_attributes().queue_url(&queue.url);
+        let request = request.attributes(QueueAttributeName::RedrivePolicy, policy.to_string());
+        call("sqs:SetQueueAttributes", DEADLINE, request.send()).await?;
+    }
+    report(redrive.is_none(), "redrive policy of", &queue.name);
+    Ok(())
+}
+
+async fn create_unless(
+    existing: Option<QueueInfo>,
+    sqs: &Sqs,
+    address: &Address,
+    retention: Duration,
+) -> Result<QueueInfo> {
+    if let Some(queue) = existing {
+        report(false, "queue", &queue.name);
+        return Ok(queue);
+    }
+    let mut request = sqs
+        .0
+        .create_queue()
+        .queue_name(&address.name)
+        .attributes(QueueAttributeName::MessageRetentionPeriod, retention.as_secs().to_string())
+        .attributes(QueueAttributeName::SqsManagedSseEnabled, "true");
+    if is_fifo(&address.name) {
+        request = request.attributes(QueueAttributeName::FifoQueue, "true");
+    }
+    let url =
+        call("sqs:CreateQueue", DEADLINE * 3, request.send()).await?.queue_url.unwrap_or_default();
+    report(true, "queue", &address.name);
+    sqs.describe(&url).await
+}
+
+async fn set_up_table(dynamodb: &aws_sdk_dynamodb::Client, name: &str) -> anyhow::Result<()> {
+    let status = || async {
+        let described = call(
+            "dynamodb:DescribeTable",
+            DEADLINE,
+            dynamodb.describe_table().table_name(name).send(),
+        )
+        .await;
+        found(described).map(|output| output?.table?.table_status)
+    };
+    if status().await?.is_some() {
+        report(false, "table", name);
+        return Ok(());
+    }
+    let attribute = |name, kind| {
+        AttributeDefinition::builder().attribute_name(name).attribute_type(kind).build()
+    };
+    let key = |name, kind| KeySchemaElement::builder().attribute_name(name).key_type(kind).build();
+    let projection = Projection::builder()
+        .projection_type(ProjectionType::Include)
+        .set_non_key_attributes(Some(field::PROJECTED.map(str::to_owned).into()));
+    let index = GlobalSecondaryIndex::builder()
+        .index_name(field::INDEX)
+        .key_schema(key(field::SHARD, KeyType::Hash)?)
+        .key_schema(key(field::AT, KeyType::Range)?)
+        .projection(projection.build());
+    let request = dynamodb
+        .create_table()
+        .table_name(name)
+        .billing_mode(BillingMode::PayPerRequest)
+        .attribute_definitions(attribute(field::ID, ScalarAttributeType::S)?)
+        .attribute_definitions(attribute(field::SHARD, ScalarAttributeType::S)?)
+        .attribute_definitions(attribute(field::AT, ScalarAttributeType::N)?)
+        .key_schema(key(field::ID, KeyType::Hash)?)
+        .global_secondary_indexes(index.build()?);
+    call("dynamodb:CreateTable", DEADLINE * 3, request.send()).await?;
+    let active = async {
+        while status().await? != Some(TableStatus::Active) {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        anyhow::Ok(())
+    };
+    tokio::time::timeout(TABLE_WAIT, active)
+        .await
+        .context("it is still not active; once it is, run `steadfast doctor`")??;
+    let ttl =
+        TimeToLiveSpecification::builder().attribute_name(field::TTL).enabled(true).build()?;
+    let request = dynamodb.update_time_to_live().table_name(name).time_to_live_specification(ttl);
+    call("dynamodb:UpdateTimeToLive", DEADLINE, request.send()).await?;
+    report(true, "table", name);
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! One suite that the memory and the real adapters must both pass.

@@ -1,0 +1,1 @@
+//! The inbox of dead and discarded jobs.

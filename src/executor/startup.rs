@@ -1,0 +1,196 @@
+//! Builds an executor, and finds what is wrong with a deployment before any job is touched.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, RwLock, Semaphore};
+use tokio::time::Instant;
+
+use super::{Executor, Source, gate, keeper::Keeper};
+use crate::app::{Registry, Services};
+use crate::base::{Backoff, Error, ErrorKind, Result, Runtime};
+use crate::ledger::record::TOKEN;
+use crate::ledger::{Ledger, Pauses, Query, Write};
+use crate::message::RecordId;
+use crate::producer::Producer;
+use crate::queue::{QueueInfo, Receipts};
+use crate::settings::{Backend, Route, Settings};
+
+/// How long start-up waits for a service that does not answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl Executor {
+    pub async fn start(
+        registry: Registry,
+        settings: &Settings,
+        backend: Backend,
+        runtime: Arc<Runtime>,
+    ) -> Result<Arc<Self>> {
+        registry.check()?;
+        let (routes, lease) = (settings.routes()?, settings.checked_lease()?);
+        let gates = gate::build(&registry)?;
+        let ledger = Ledger::new(backend.store()?.clone(), runtime.clone());
+        let producer = Producer::on(backend.clone(), routes.clone(), runtime.clone());
+        let services = Arc::new(Services { runtime, ledger, producer });
+        let keeper = Keeper::start(services.clone(), lease);
+        let executor = Self {
+            registry,
+            services,
+            backend,
+            routes,
+            lease,
+            keeper,
+            gates,
+            process: RwLock::new(()),
+        };
+        executor.patiently(|| executor.check_table()).await?;
+        Ok(Arc::new(executor))
+    }
+
+    async fn patiently<T, Check: Future<Output = Result<T>>>(
+        &self,
+        check: impl Fn() -> Check,
+    ) -> Result<T> {
+        let (give_up_at, mut backoff) = (Instant::now() + PATIENCE, Backoff::default());
+        loop {
+            match check().await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && Instant::now() < give_up_at =>
+                {
+                    backoff.pause(self.runtime()).await
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Makes the requests that jobs will need, with a condition that is never true.
+    async fn check_table(&self) -> Result<()> {
+        let (store, id) = (&self.ledger().store, RecordId("probe".into()));
+        let deletes = self.registry.relays_outbox
+            || self.registry.jobs.iter().any(|job| job.spec.takes_locks);
+        let probes = [
+            Some(Write::put(&id)),
+            Some(Write::update(&id).set(TOKEN, "")),
+            deletes.then(|| Write::delete(&id)),
+        ];
+        let check = async {
+            for probe in probes.into_iter().flatten() {
+                store.write(&probe.when_is(TOKEN, "never")).await?;
+            }
+            if self.registry.relays_outbox {
+                store.query(&Query::all(id.0.clone(), 1)).await?;
+            }
+            store.read(&id).await.map(drop)
+        };
+        check.await.map_err(|error| {
+            let advice = match error.kind() {
+                ErrorKind::Missing => {
+                    "; check STEADFAST_TABLE and AWS_REGION, or create it with `steadfast setup`"
+                }
+                ErrorKind::Invalid => {
+                    "; it needs the keys and index that `steadfast setup` gives a table"
+                }
+                _ => "",
+            };
+            Error::new(
+                error.kind(),
+                format!("cannot use table `{}`: {error}{advice}", store.table()),
+            )
+        })
+    }
+
+    /// Checks a queue and makes it ready to take jobs from.
+    pub async fn open(&self, route: &Route) -> Result<Arc<Source>> {
+        let (queue, dead_letters_url, max_receives) =
+            self.patiently(|| self.check_queue(route)).await?;
+        let specs = || self.registry.jobs.iter().map(|job| &job.spec).enumerate();
+        let belongs_here =
+            |queue: &str| self.routes.find(queue).map_or(queue, |route| &route.name) == route.name;
+        let mut jobs: Vec<_> = specs().filter(|(_, spec)| belongs_here(&spec.queue)).collect();
+        if jobs.is_empty() {
+            jobs = specs().collect();
+        }
+        let defaults: Vec<_> =
+            jobs.iter().filter(|(_, spec)| spec.is_default || jobs.len() == 1).collect();
+        if let [(_, one), (_, other), ..] = defaults[..] {
+            return Err(Error::invalid(format!(
+                "both `{}` and `{}` are the default job of queue `{}`",
+                one.name, other.name, queue.name
+            )));
+        }
+        for (_, spec) in
+            jobs.iter().filter(|(_, spec)| spec.policy.receives_needed() > max_receives)
+        {
+            tracing::warn!(
+                queue = queue.name,
+                job = &*spec.name,
+                max_receives,
+                needed = spec.policy.receives_needed(),
+                "maxReceiveCount is below the job's budgets, so it may die early; raise it to 1000"
+            );
+        }
+        // Jobs that share a queue leave at least half of its slots to those that can start.
+        let gated = self.gates.iter().filter(|gate| gate.may_wait()).count().max(1);
+        let room = if jobs.len() == 1 { route.concurrency } else { route.concurrency / 2 / gated };
+        let source = Arc::new(Source {
+            name: queue.name.as_str().into(),
+            concurrency: route.concurrency,
+            dead_letters_url,
+            max_receives,
+            receipts: Receipts::new(&self.backend.queues, &queue.url, self.runtime()),
+            default_job: defaults.first().map(|(position, _)| *position),
+            jobs: jobs.iter().map(|(_, spec)| spec.name.clone()).collect(),
+            waiting_rooms: self.gates.iter().map(|_| Semaphore::new(room.max(1))).collect(),
+            pauses: Mutex::default(),
+            pauses_changed: Notify::new(),
+            queue,
+        });
+        self.patiently(|| self.read_pauses(&source)).await?;
+        Ok(source)
+    }
+
+    /// The queue, its dead-letter queue's URL and its `maxReceiveCount`.
+    async fn check_queue(&self, route: &Route) -> Result<(QueueInfo, String, u32)> {
+        let (queues, name) = (&self.backend.queues, &route.address.name);
+        let queue = queues.open(&route.address).await.map_err(|error| match error.kind() {
+            ErrorKind::Missing => Error::new(error.kind(), format!("{error}; check STEADFAST_QUEUE and AWS_REGION, or create it with `steadfast setup`")),
+            _ => error,
+        })?;
+        let redrive = queue.redrive.clone().ok_or_else(|| {
+            Error::invalid(format!("queue `{name}` has no dead-letter queue; give it a redrive policy, as `steadfast setup` does"))
+        })?;
+        let for_dead_letters = |error: Error| {
+            error.context(format_args!(
+                "cannot use dead-letter queue `{}`",
+                redrive.dead_letters.name
+            ))
+        };
+        let dead_letters_url =
+            queues.locate(&redrive.dead_letters).await.map_err(for_dead_letters)?;
+        // These requests are invalid on purpose: they change nothing, and only a denial matters.
+        let denial = |reply: Result<()>| {
+            reply.or_else(
+                |error| if error.kind() == ErrorKind::Denied { Err(error) } else { Ok(()) },
+            )
+        };
+        let for_queue = |error: Error| error.context(format_args!("cannot use queue `{name}`"));
+        denial(queues.delete(&queue.url, &["probe".into()]).await.map(drop)).map_err(for_queue)?;
+        denial(queues.hide(&queue.url, &[("probe".into(), 0)]).await.map(drop))
+            .map_err(for_queue)?;
+        denial(queues.send(&dead_letters_url, &[]).await.map(drop)).map_err(for_dead_letters)?;
+        Ok((queue, dead_letters_url, redrive.max_receives))
+    }
+
+    /// Learns what operators have paused on this queue.
+    pub async fn read_pauses(&self, source: &Source) -> Result<()> {
+        let pauses =
+            Pauses::read(self.ledger().store.read(&Pauses::id(&source.name)).await?.as_ref());
+        if std::mem::replace(&mut *source.pauses.lock(), pauses.clone()) != pauses {
+            tracing::info!(queue = &*source.name, whole_queue = pauses.whole_queue, jobs = ?pauses.jobs, "what is paused has changed");
+            source.pauses_changed.notify_waiters();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+use std::any::Any;
+use std::backtrace::{Backtrace, BacktraceStatus};
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Class, Reason, Verdict};
+
+/// Any error. Strings convert into it too.
+pub type BoxError = Box<dyn Error + Send + Sync>;
+
+/// How a handler fails.
+///
+/// `?` converts any error, and `anyhow::Error`, into an unclassified one: the handler's rules
+/// classify it, and it is retried if none matches. The constructors overrule those rules.
+pub struct JobError(Box<Failure>);
+
+struct Failure {
+    cause: Cause,
+    class: Option<Class>,
+    backtrace: Backtrace,
+}
+
+// Boxing an `anyhow::Error` would hide its top error from downcasts.
+enum Cause {
+    Anyhow(anyhow::Error),
+    Boxed(BoxError),
+}
+
+impl<E: Into<BoxError> + 'static> From<E> for JobError {
+    fn from(error: E) -> Self {
+        let mut slot = Some(error);
+        let as_anyhow = (&mut slot as &mut dyn Any).downcast_mut::<Option<anyhow::Error>>();
+        let (cause, backtrace) = match as_anyhow.and_then(Option::take) {
+            Some(error) => (Cause::Anyhow(error), Backtrace::disabled()),
+            None => {
+                (Cause::Boxed(slot.map_or_else(|| "".into(), Into::into)), Backtrace::capture())
+            }
+        };
+        Self(Box::new(Failure { cause, class: None, backtrace }))
+    }
+}
+
+impl JobError {
+    /// `error`, with the class decided here.
+    pub fn new(class: Class, error: impl Into<JobError>) -> Self {
+        let mut error = error.into();
+        error.0.class = Some(class);
+        error
+    }
+
+    /// Retry with backoff.
+    pub fn transient(error: impl Into<JobError>) -> Self {
+        Self::new(Class::transient(), error)
+    }
+
+    /// Retry, no sooner than `delay`. It costs an attempt.
+    pub fn retry_after(delay: Duration, error: impl Into<JobError>) -> Self {
+        Self::new(Class::transient().after(delay), error)
+    }
+
+    /// Run again after `delay`, at no cost in attempts.
+    pub fn snooze(delay: Duration) -> Self {
+        Self::new(Class::snooze(delay), "snoozed")
+    }
+
+    /// Discard the job, with a record.
+    pub fn permanent(error: impl Into<JobError>) -> Self {
+        Self::new(Class::permanent(), error)
+    }
+
+    /// Send the job to the dead-letter queue now.
+    pub fn dead(error: impl Into<JobError>) -> Self {
+        Self::new(Class::dead(), error)
+    }
+
+    /// An HTTP failure, classified by [`Class::from_http`].
+    pub fn from_http(status: u16, retry_after: Option<&str>) -> Self {
+        Self::new(Class::from_http(status, retry_after), format!("HTTP status {status}"))
+    }
+
+    pub(crate) fn unknown_outcome(message: String) -> Self {
+        Self::new(Class(Verdict::Dead(Reason::UnknownOutcome)), message)
+    }
+
+    /// The first `E` among this error and its sources.
+    ///
+    /// An `#[error(transparent)]` wrapper hides the error that it wraps: look for the wrapper.
+    pub fn find<E: Error + Send + Sync + 'static>(&self) -> Option<&E> {
+        if let Cause::Anyhow(error) = &self.0.cause
+            && let Some(found) = error.downcast_ref()
+        {
+            return Some(found);
+        }
+        self.links().find_map(|link| {
+            link.downcast_ref::<E>()
+                .or_else(|| link.downcast_ref::<Box<E>>().map(|boxed| &**boxed))
+                .or_else(|| link.downcast_ref::<Arc<E>>().map(|shared| &**shared))
+        })
+    }
+
+    fn links(&self) -> impl Iterator<Item = &(dyn Error + 'static)> {
+        let top: &(dyn Error + 'static) = match &self.0.cause {
+            Cause::Anyhow(error) => error.as_ref(),
+            Cause::Boxed(error) => &**error,
+        };
+        // `io::Error::source` skips the error that it wraps.
+        let links = std::iter::successors(Some(top), |&link| {
+            match link.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+                Some(wrapped) => Some(wrapped),
+                None => link.source(),
+            }
+        });
+        links.take(32)
+    }
+
+    pub(crate) fn class(&self) -> Option<&Class> {
+        self.0.class.as_ref()
+    }
+
+    /// Each link's message, outermost first.
+    pub(crate) fn chain(&self) -> Vec<String> {
+        let mut chain: Vec<_> = self.links().map(ToString::to_string).collect();
+        chain.dedup();
+        chain
+    }
+
+    pub(crate) fn backtrace(&self) -> Option<String> {
+        let backtrace = match &self.0.cause {
+            Cause::Anyhow(error) => error.backtrace(),
+            Cause::Boxed(_) => &self.0.backtrace,
+        };
+        (backtrace.status() == BacktraceStatus::Captured).then(|| backtrace.to_string())
+    }
+}
+
+impl fmt::Display for JobError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.chain().join(": "))
+    }
+}
+
+impl fmt::Debug for JobError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, formatter)
+    }
+}
+
+/// The handler passed its timeout and was cancelled. Retried unless a rule says otherwise.
+#[derive(Debug, thiserror::Error)]
+#[error("timed out after {0:?}")]
+pub struct TimedOut(pub(crate) Duration);
+
+/// The handler panicked. Retried unless a rule says otherwise.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Panicked(pub(crate) String);
+
+/// A condition on a write given to [`Context::commit`](crate::Context::commit) was false, so nothing
+/// was written. Retried unless a rule says otherwise.
+#[derive(Debug, thiserror::Error)]
+#[error("the condition on write {0} of the job's transaction was false")]
+pub struct ConditionFailed(pub(crate) usize);
+
+impl ConditionFailed {
+    /// Which write, counting from zero in the order that they were handed over.
+    pub fn index(&self) -> usize {
+        self.0
+    }
+}

@@ -1,0 +1,58 @@
+use std::time::Duration;
+
+/// A pace for starting jobs, held by all workers together. Waiting for it costs no attempts.
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
+pub struct RateLimit {
+    /// The time between starts. Zero marks a limit that makes no sense.
+    pub(crate) spacing: Duration,
+    pub(crate) name: Option<String>,
+    pub(crate) holds_on_retry_after: bool,
+}
+
+impl RateLimit {
+    /// `starts` jobs a second, evenly spaced.
+    pub fn per_second(starts: u32) -> Self {
+        Self::per(starts, Duration::from_secs(1))
+    }
+
+    /// `starts` jobs in each `period`, evenly spaced.
+    pub fn per(starts: u32, period: Duration) -> Self {
+        let spacing = period.checked_div(starts).unwrap_or_default();
+        Self { spacing, name: None, holds_on_retry_after: false }
+    }
+
+    /// Shares the limit with every job on the same table that gives this name.
+    pub fn shared(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Makes one job's `Retry-After` hold back every job under the limit.
+    pub fn hold_on_retry_after(mut self) -> Self {
+        self.holds_on_retry_after = true;
+        self
+    }
+}
+
+/// Stops a worker from starting a job while what it depends on is down.
+/// Waiting and probing cost no attempts.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Breaker {
+    pub(crate) threshold: u32,
+    pub(crate) probe_every: Duration,
+}
+
+impl Breaker {
+    /// Opens when `failures` different jobs fail in a row with errors that would be retried.
+    pub fn after(failures: u32) -> Self {
+        Self { threshold: failures, probe_every: Duration::from_secs(10) }
+    }
+
+    /// How long an open breaker waits before it lets one job try. The default is 10 seconds.
+    pub fn probe_every(mut self, interval: Duration) -> Self {
+        self.probe_every = interval.min(crate::base::FAR_FUTURE);
+        self
+    }
+}

@@ -1,0 +1,155 @@
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Class, JobError, Reason, Retry, Verdict};
+use crate::base::Timestamp;
+use crate::base::text::contain;
+
+const DEFAULT_LABEL: &str = "default";
+
+type Rule = Box<dyn Fn(&JobError) -> Option<Class> + Send + Sync>;
+
+/// One job's rules for failing and ending.
+pub(crate) struct Policy {
+    pub timeout: Duration,
+    pub retry: Retry,
+    pub rules: Vec<Rule>,
+    /// The attempts of the classes whose budgets are known before they are used.
+    pub class_attempts: u32,
+    pub max_starts: Option<u32>,
+    pub max_age: Option<Duration>,
+    pub crash_limit: u32,
+    pub dead_on_permanent: bool,
+    pub checks_payload: bool,
+    pub remember_for: Duration,
+    pub downstream_key_lifetime: Option<Duration>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(5 * 60),
+            retry: Retry::default(),
+            rules: Vec::new(),
+            class_attempts: 0,
+            max_starts: None,
+            max_age: None,
+            crash_limit: 3,
+            dead_on_permanent: false,
+            checks_payload: true,
+            remember_for: Duration::from_secs(14 * 86_400),
+            downstream_key_lifetime: None,
+        }
+    }
+}
+
+/// What a job has used of its budgets.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Tally {
+    /// By class label.
+    pub failures: BTreeMap<String, u32>,
+    pub starts: u32,
+    pub crashes: u32,
+    /// When the job became due, or was last reopened.
+    pub since: Timestamp,
+    /// `since`, as it was before any reopening.
+    pub first_due: Timestamp,
+}
+
+impl Tally {
+    pub fn attempts(&self) -> u32 {
+        self.failures.values().fold(0, |sum, count| sum.saturating_add(*count))
+    }
+
+    fn charge(&mut self, label: &str) -> u32 {
+        let count = self.failures.entry(label.to_owned()).or_default();
+        *count = count.saturating_add(1);
+        *count
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Ruling {
+    Retry(Duration),
+    Snooze(Duration),
+    Discard,
+    Dead(Reason),
+}
+
+impl Policy {
+    /// A rule that panics matches nothing, so that the failure is still retried.
+    pub fn classify(&self, error: &JobError) -> Verdict {
+        let by_rule = || self.rules.iter().find_map(|rule| contain(|| rule(error)).ok()?);
+        error.class().cloned().or_else(by_rule).unwrap_or_else(Class::transient).0
+    }
+
+    /// Charges the failure to `tally` and says what follows. `random` is in `0.0..1.0`.
+    pub fn rule(
+        &self,
+        verdict: &Verdict,
+        error: &JobError,
+        tally: &mut Tally,
+        now: Timestamp,
+        random: f64,
+    ) -> Ruling {
+        let (ruling, delay) = match verdict {
+            Verdict::Snooze(delay) => (Ruling::Snooze(*delay), *delay),
+            Verdict::Transient { budget, retry_after } => {
+                let own = (DEFAULT_LABEL, &self.retry);
+                let (label, retry) = budget.as_ref().map_or(own, |(label, retry)| (label, retry));
+                let failures = tally.charge(label);
+                if failures >= retry.attempts {
+                    return Ruling::Dead(Reason::Exhausted);
+                }
+                let delay_by = |retry: &Retry| retry.delay(failures, error, *retry_after, random);
+                let delay =
+                    contain(|| delay_by(retry)).unwrap_or_else(|_| delay_by(&Retry::default()));
+                (Ruling::Retry(delay), delay)
+            }
+            Verdict::Permanent => {
+                tally.charge(DEFAULT_LABEL);
+                return if self.dead_on_permanent {
+                    Ruling::Dead(Reason::Permanent)
+                } else {
+                    Ruling::Discard
+                };
+            }
+            Verdict::Dead(reason) => {
+                tally.charge(DEFAULT_LABEL);
+                return Ruling::Dead(*reason);
+            }
+        };
+        if self.max_starts.is_some_and(|limit| tally.starts >= limit) {
+            Ruling::Dead(Reason::Exhausted)
+        } else if self.too_old(tally, now + delay) {
+            Ruling::Dead(Reason::Expired)
+        } else {
+            ruling
+        }
+    }
+
+    /// Why a job that has just been claimed must die without running.
+    pub fn bars_start(&self, tally: &Tally, now: Timestamp) -> Option<(Reason, String)> {
+        if tally.crashes >= self.crash_limit {
+            let cause =
+                format!("its worker died or froze while running it, {} times", tally.crashes);
+            Some((Reason::Crashed, cause))
+        } else if self.max_starts.is_some_and(|limit| tally.starts > limit) {
+            Some((Reason::Exhausted, "it has used all its starts".into()))
+        } else if self.too_old(tally, now) {
+            Some((Reason::Expired, "it is older than its age limit".into()))
+        } else {
+            None
+        }
+    }
+
+    fn too_old(&self, tally: &Tally, at: Timestamp) -> bool {
+        self.max_age.is_some_and(|limit| at > tally.since + limit)
+    }
+
+    /// How many receives the budgets may need.
+    pub fn receives_needed(&self) -> u32 {
+        let attempts = self.retry.attempts.saturating_add(self.class_attempts);
+        attempts.saturating_add(self.crash_limit)
+    }
+}

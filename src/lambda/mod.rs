@@ -1,0 +1,1 @@
+//! Runs an app on AWS Lambda.

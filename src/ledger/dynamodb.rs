@@ -1,0 +1,255 @@
+//! The store on DynamoDB.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use async_trait::async_trait;
+use aws_sdk_dynamodb::Client;
+use aws_sdk_dynamodb::error::SdkError;
+use aws_sdk_dynamodb::operation::delete_item::DeleteItemError;
+use aws_sdk_dynamodb::operation::put_item::PutItemError;
+use aws_sdk_dynamodb::operation::transact_write_items::TransactWriteItemsError;
+use aws_sdk_dynamodb::operation::update_item::UpdateItemError;
+use aws_sdk_dynamodb::types::ReturnValuesOnConditionCheckFailure::AllOld;
+use aws_sdk_dynamodb::types::error::ConditionalCheckFailedException;
+use aws_sdk_dynamodb::types::{
+    AttributeValue, BatchStatementErrorCodeEnum, BatchStatementRequest, CancellationReason,
+    ReturnValue, TransactWriteItem, Update,
+};
+
+use super::expression::{Attributes, Expressions, statement};
+use super::{Action, Committed, Item, Page, Query, Store, Write, Written, field};
+use crate::base::aws::{self, DEADLINE};
+use crate::base::{Error, ErrorKind, Result, Timestamp};
+use crate::message::RecordId;
+
+const PARTIQL: &str = "dynamodb:PartiQLInsert and dynamodb:PartiQLUpdate";
+const TRANSACTION: &str = "dynamodb:TransactWriteItems";
+
+pub(crate) struct DynamoDb {
+    client: Client,
+    table: String,
+    partiql_denied: AtomicBool,
+}
+
+impl DynamoDb {
+    pub fn new(client: Client, table: String) -> Self {
+        Self { client, table, partiql_denied: AtomicBool::new(false) }
+    }
+
+    fn give_up_partiql(&self) {
+        if !self.partiql_denied.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "IAM denies PartiQL, so ledger writes go singly, which is slower; allow {PARTIQL}"
+            );
+        }
+    }
+}
+
+/// Turns a failed condition, which `refusal` picks out, from an error into an answer.
+#[expect(clippy::result_large_err, reason = "the error is the SDK's")]
+fn answer<T, E>(
+    reply: Result<T, SdkError<E>>,
+    new_item: impl FnOnce(T) -> Option<Attributes>,
+    refusal: impl FnOnce(&E) -> Option<&ConditionalCheckFailedException>,
+) -> Result<Written, SdkError<E>> {
+    match reply {
+        Ok(output) => Ok(Written::Applied(new_item(output).map(Item::from))),
+        Err(error) => match error.as_service_error().and_then(refusal) {
+            Some(refusal) => Ok(Written::Refused(refusal.item.clone().map(Item::from))),
+            None => Err(error),
+        },
+    }
+}
+
+/// Sends a put, update or delete, whose builders and errors share names but no trait.
+macro_rules! send_conditional {
+    ($action:literal, $request:expr, $table:expr, $expressions:expr, $error:ident) => {{
+        let request = $request
+            .table_name($table)
+            .set_condition_expression($expressions.condition)
+            .set_expression_attribute_names($expressions.names)
+            .set_expression_attribute_values($expressions.values)
+            .return_values_on_condition_check_failure(AllOld);
+        let reply = async {
+            answer(
+                request.send().await,
+                |output| output.attributes,
+                |error| match error {
+                    $error::ConditionalCheckFailedException(refusal) => Some(refusal),
+                    _ => None,
+                },
+            )
+        };
+        aws::call($action, DEADLINE, reply).await
+    }};
+}
+
+#[async_trait]
+impl Store for DynamoDb {
+    fn table(&self) -> &str {
+        &self.table
+    }
+
+    async fn read(&self, id: &RecordId) -> Result<Option<Item>> {
+        let request = self.client.get_item().table_name(&self.table).consistent_read(true);
+        let request = request.key(field::ID, AttributeValue::S(id.0.clone()));
+        Ok(aws::call("dynamodb:GetItem", DEADLINE, request.send()).await?.item.map(Item::from))
+    }
+
+    async fn write(&self, write: &Write) -> Result<Written> {
+        let expressions = Expressions::of(write);
+        match write.action {
+            Action::Put => {
+                let request = self.client.put_item().set_item(Some(write.item()));
+                send_conditional!(
+                    "dynamodb:PutItem",
+                    request,
+                    &self.table,
+                    expressions,
+                    PutItemError
+                )
+            }
+            Action::Update => {
+                let request = self.client.update_item().set_key(Some(write.key()));
+                let request = request.set_update_expression(expressions.update);
+                let request =
+                    request.set_return_values(write.reads_back.then_some(ReturnValue::AllNew));
+                send_conditional!(
+                    "dynamodb:UpdateItem",
+                    request,
+                    &self.table,
+                    expressions,
+                    UpdateItemError
+                )
+            }
+            Action::Delete => {
+                let request = self.client.delete_item().set_key(Some(write.key()));
+                send_conditional!(
+                    "dynamodb:DeleteItem",
+                    request,
+                    &self.table,
+                    expressions,
+                    DeleteItemError
+                )
+            }
+        }
+    }
+
+    async fn write_many(&self, writes: &[Arc<Write>]) -> Vec<bool> {
+        let none = || vec![false; writes.len()];
+        if self.partiql_denied.load(Ordering::Relaxed) {
+            return none();
+        }
+        let statements = writes.iter().map(|write| {
+            let (text, parameters) = statement(&self.table, write);
+            BatchStatementRequest::builder()
+                .statement(text)
+                .set_parameters(Some(parameters))
+                .build()
+                .ok()
+        });
+        let request = self.client.batch_execute_statement().set_statements(statements.collect());
+        match aws::call(PARTIQL, DEADLINE, request.send()).await {
+            Ok(output) if output.responses().len() == writes.len() => {
+                let errors = || output.responses().iter().map(|response| response.error());
+                if errors()
+                    .flatten()
+                    .any(|error| error.code() == Some(&BatchStatementErrorCodeEnum::AccessDenied))
+                {
+                    self.give_up_partiql();
+                }
+                errors().map(|error| error.is_none()).collect()
+            }
+            // Bad credentials are denied too, but they pass, and then PartiQL works again.
+            Err(error)
+                if error.kind() == ErrorKind::Denied
+                    && error.to_string().contains("AccessDenied") =>
+            {
+                self.give_up_partiql();
+                none()
+            }
+            _ => none(),
+        }
+    }
+
+    async fn commit(&self, ours: &Write, theirs: &[TransactWriteItem]) -> Result<Committed> {
+        let expressions = Expressions::of(ours);
+        let update = Update::builder()
+            .table_name(&self.table)
+            .set_key(Some(ours.key()))
+            .set_update_expression(expressions.update)
+            .set_condition_expression(expressions.condition)
+            .set_expression_attribute_names(expressions.names)
+            .set_expression_attribute_values(expressions.values)
+            .return_values_on_condition_check_failure(AllOld)
+            .build()
+            .map_err(|error| Error::invalid(error.to_string()))?;
+        let mut items = vec![TransactWriteItem::builder().update(update).build()];
+        items.extend_from_slice(theirs);
+        let request = self.client.transact_write_items().set_transact_items(Some(items));
+        let reply = async {
+            let Err(error) = request.send().await else {
+                return Ok(Ok(Committed::Ours(Written::Applied(None))));
+            };
+            match error.as_service_error() {
+                Some(TransactWriteItemsError::TransactionCanceledException(cancelled)) => {
+                    Ok(cancellation(cancelled.cancellation_reasons()))
+                }
+                _ => Err(error),
+            }
+        };
+        aws::call(TRANSACTION, DEADLINE, reply).await?
+    }
+
+    async fn query(&self, query: &Query) -> Result<Page> {
+        let number = |time: &Timestamp| AttributeValue::N(time.millis().to_string());
+        let shard = AttributeValue::S(query.shard.clone());
+        let start = query.after.as_ref().map(|(at, id)| {
+            let key = [
+                (field::SHARD, shard.clone()),
+                (field::AT, number(at)),
+                (field::ID, AttributeValue::S(id.0.clone())),
+            ];
+            key.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        });
+        let request = self
+            .client
+            .query()
+            .table_name(&self.table)
+            .index_name(field::INDEX)
+            .key_condition_expression("#shard = :shard AND #at BETWEEN :from AND :to")
+            .expression_attribute_names("#shard", field::SHARD)
+            .expression_attribute_names("#at", field::AT)
+            .expression_attribute_values(":shard", shard)
+            .expression_attribute_values(":from", number(query.times.start()))
+            .expression_attribute_values(":to", number(query.times.end()))
+            .set_exclusive_start_key(start)
+            .scan_index_forward(false)
+            .limit(query.limit.into());
+        let output = aws::call("dynamodb:Query", DEADLINE, request.send()).await?;
+        let last = output.last_evaluated_key.map(Item::from);
+        Ok(Page {
+            items: output.items.into_iter().flatten().map(Item::from).collect(),
+            next: last.and_then(|key| Some((key.time(field::AT)?, key.id()))),
+        })
+    }
+}
+
+/// Our own write is first, and its refusal matters most: it may be this commit, applied already.
+fn cancellation(reasons: &[CancellationReason]) -> Result<Committed> {
+    let position = |code| reasons.iter().position(|reason| reason.code() == Some(code));
+    match (position("ConditionalCheckFailed"), position("TransactionConflict")) {
+        (Some(0), _) => {
+            Ok(Committed::Ours(Written::Refused(reasons[0].item.clone().map(Item::from))))
+        }
+        (_, Some(_)) => Ok(Committed::Conflict),
+        (Some(index), None) => Ok(Committed::TheirsRefused(index - 1)),
+        (None, None) => {
+            let cause =
+                reasons.iter().find(|reason| reason.code().is_some_and(|code| code != "None"));
+            let code = cause.and_then(CancellationReason::code).unwrap_or("TransactionCanceled");
+            Err(aws::refusal(TRANSACTION, code, cause.and_then(CancellationReason::message)))
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! A [`Write`] in DynamoDB's two languages. Values always travel as parameters.
+
+use std::collections::HashMap;
+use std::fmt::Write as _;
+
+use aws_sdk_dynamodb::types::AttributeValue;
+
+use super::item::{Action, Condition, Item, Name, Value, Write, field};
+
+pub(super) type Attributes = HashMap<String, AttributeValue>;
+
+impl From<&Value> for AttributeValue {
+    fn from(value: &Value) -> Self {
+        match value {
+            Value::Text(text) => Self::S(text.clone()),
+            Value::Number(number) => Self::N(number.to_string()),
+        }
+    }
+}
+
+impl From<Attributes> for Item {
+    fn from(attributes: Attributes) -> Self {
+        let known = attributes.into_iter().filter_map(|(name, value)| match value {
+            AttributeValue::S(text) => Some((name.into(), Value::Text(text))),
+            AttributeValue::N(number) => Some((name.into(), Value::Number(number.parse().ok()?))),
+            _ => None,
+        });
+        Self(known.collect())
+    }
+}
+
+impl Write {
+    pub(super) fn key(&self) -> Attributes {
+        HashMap::from([(field::ID.to_owned(), AttributeValue::S(self.id.0.clone()))])
+    }
+
+    /// The item that a put stores.
+    pub fn item(&self) -> Attributes {
+        let mut item = self.key();
+        item.extend(self.set.iter().map(|(name, value)| (name.to_string(), value.into())));
+        item
+    }
+}
+
+/// The expressions of a single write, with their placeholders.
+#[derive(Default)]
+pub(super) struct Expressions {
+    pub update: Option<String>,
+    pub condition: Option<String>,
+    pub names: Option<HashMap<String, String>>,
+    pub values: Option<Attributes>,
+}
+
+impl Expressions {
+    pub fn of(write: &Write) -> Self {
+        let mut this = Self::default();
+        if write.action == Action::Update {
+            let set = write
+                .set
+                .iter()
+                .map(|(name, value)| format!("{} = {}", this.name(name), this.value(value)));
+            let set = clause("SET ", set.collect(), ", ");
+            let remove =
+                clause("REMOVE ", write.remove.iter().map(|name| this.name(name)).collect(), ", ");
+            this.update = clause("", set.into_iter().chain(remove).collect(), " ");
+        }
+        this.condition = clause(
+            "",
+            write.conditions.iter().map(|condition| this.test(condition)).collect(),
+            " AND ",
+        );
+        this
+    }
+
+    fn test(&mut self, condition: &Condition) -> String {
+        match condition {
+            Condition::Absent(name) => format!("attribute_not_exists({})", self.name(name)),
+            Condition::Is(name, value) => format!("{} = {}", self.name(name), self.value(value)),
+            Condition::Below(name, limit) => {
+                format!("{} < {}", self.name(name), self.value(&(*limit).into()))
+            }
+            Condition::Any(options) => {
+                format!(
+                    "({})",
+                    options.iter().map(|option| self.test(option)).collect::<Vec<_>>().join(" OR ")
+                )
+            }
+        }
+    }
+
+    fn name(&mut self, name: &str) -> String {
+        let names = self.names.get_or_insert_default();
+        let placeholder = format!("#n{}", names.len());
+        names.insert(placeholder.clone(), name.to_owned());
+        placeholder
+    }
+
+    fn value(&mut self, value: &Value) -> String {
+        let values = self.values.get_or_insert_default();
+        let placeholder = format!(":v{}", values.len());
+        values.insert(placeholder.clone(), value.into());
+        placeholder
+    }
+}
+
+fn clause(keyword: &str, parts: Vec<String>, separator: &str) -> Option<String> {
+    (!parts.is_empty()).then(|| format!("{keyword}{}", parts.join(separator)))
+}
+
+/// Whether PartiQL can say the same thing. Names go into the statement's text, so only our own may.
+pub(super) fn fits_a_statement(write: &Write) -> bool {
+    const LARGEST_VALUE: usize = 2048;
+    let is_plain = |(name, value): &(Name, Value)| {
+        matches!(name, Name::Borrowed(_))
+            && !matches!(value, Value::Text(text) if text.len() > LARGEST_VALUE)
+    };
+    let compares =
+        |condition: &Condition| matches!(condition, Condition::Is(..) | Condition::Below(..));
+    let has_the_shape = match write.action {
+        Action::Put => write.conditions == [Condition::Absent(field::ID)],
+        // PartiQL's update never creates an item, and neither does ours when it compares something.
+        Action::Update => !write.conditions.is_empty() && write.conditions.iter().all(compares),
+        Action::Delete => false,
+    };
+    has_the_shape && !write.reads_back && write.remove.is_empty() && write.set.iter().all(is_plain)
+}
+
+/// The statement and parameters of a write that [`fits_a_statement`].
+pub(super) fn statement(table: &str, write: &Write) -> (String, Vec<AttributeValue>) {
+    let mut text = String::with_capacity(256);
+    let mut parameters: Vec<AttributeValue> =
+        Vec::with_capacity(write.set.len() + write.conditions.len() + 1);
+    parameters.extend(write.set.iter().map(|(_, value)| value.into()));
+    parameters.push(AttributeValue::S(write.id.0.clone()));
+    let names = write.set.iter().map(|(name, _)| name);
+    if write.action == Action::Put {
+        text.extend(["INSERT INTO \"", table, "\" VALUE {"]);
+        names.for_each(|name| text.extend(["'", name, "':?,"]));
+        text.extend(["'", field::ID, "':?}"]);
+        return (text, parameters);
+    }
+    text.extend(["UPDATE \"", table, "\""]);
+    names.for_each(|name| text.extend([" SET \"", name, "\"=?"]));
+    text.extend([" WHERE \"", field::ID, "\"=?"]);
+    for condition in &write.conditions {
+        let (name, operator, value) = match condition {
+            Condition::Is(name, value) => (name, '=', value.into()),
+            Condition::Below(name, limit) => (name, '<', AttributeValue::N(limit.to_string())),
+            Condition::Absent(_) | Condition::Any(_) => {
+                unreachable!("the write was checked to fit a statement")
+            }
+        };
+        let _ = write!(text, " AND \"{name}\"{operator}?");
+        parameters.push(value);
+    }
+    (text, parameters)
+}

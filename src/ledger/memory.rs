@@ -1,0 +1,207 @@
+//! The store in memory, with DynamoDB's limits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use aws_sdk_dynamodb::types::TransactWriteItem;
+use parking_lot::Mutex;
+
+use super::{
+    Action, Committed, Condition, Item, MAX_BATCH, Page, Query, Store, Value, Write, Written, field,
+};
+use crate::base::{Error, Result, Timestamp};
+use crate::message::RecordId;
+
+const TABLE: &str = "steadfast-in-memory";
+const MAX_ITEM_BYTES: usize = 400 * 1024;
+const MAX_ID_BYTES: usize = 2048;
+
+#[derive(Default)]
+pub(crate) struct MemoryStore(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    items: BTreeMap<RecordId, Item>,
+    index: BTreeSet<(String, Timestamp, RecordId)>,
+    /// Users' writes to their own tables are kept, not evaluated.
+    committed: Vec<TransactWriteItem>,
+    refusal_to_come: Option<usize>,
+}
+
+impl MemoryStore {
+    pub fn item(&self, id: &RecordId) -> Option<Item> {
+        self.0.lock().items.get(id).cloned()
+    }
+
+    pub fn items(&self) -> Vec<Item> {
+        self.0.lock().items.values().cloned().collect()
+    }
+
+    pub fn has_outbox_entries(&self) -> bool {
+        self.0.lock().index.iter().any(|(shard, ..)| shard.starts_with("outbox#"))
+    }
+
+    pub fn apply(&self, write: &Write) -> Result<Written> {
+        self.0.lock().apply(write)
+    }
+
+    pub fn committed(&self) -> Vec<TransactWriteItem> {
+        self.0.lock().committed.clone()
+    }
+
+    /// Makes the condition of the user's write at `index` fail in the next commit.
+    pub fn refuse_next_commit(&self, index: usize) {
+        self.0.lock().refusal_to_come = Some(index);
+    }
+
+    /// A transaction of the user's own.
+    pub fn transact(&self, writes: &[TransactWriteItem]) {
+        self.0.lock().transact(writes);
+    }
+}
+
+impl Table {
+    fn apply(&mut self, write: &Write) -> Result<Written> {
+        if !(1..=MAX_ID_BYTES).contains(&write.id.0.len()) {
+            return Err(Error::invalid(format!(
+                "a partition key must be 1 to {MAX_ID_BYTES} bytes"
+            )));
+        }
+        if let Some(refusal) = self.refusal(write) {
+            return Ok(refusal);
+        }
+        let mut item = match write.action {
+            Action::Update => self.items.get(&write.id).cloned().unwrap_or_default(),
+            Action::Put | Action::Delete => Item::default(),
+        };
+        item.0.insert(field::ID.into(), write.id.0.clone().into());
+        item.0.extend(write.set.iter().cloned());
+        item.0.retain(|name, _| !write.remove.contains(name));
+        if size(&item) > MAX_ITEM_BYTES {
+            return Err(Error::invalid(format!("an item may not exceed {MAX_ITEM_BYTES} bytes")));
+        }
+        let read_back = write.reads_back.then(|| item.clone());
+        self.replace(&write.id, (write.action != Action::Delete).then_some(item));
+        Ok(Written::Applied(read_back))
+    }
+
+    fn refusal(&self, write: &Write) -> Option<Written> {
+        let (old, empty) = (self.items.get(&write.id), Item::default());
+        let allowed =
+            write.conditions.iter().all(|condition| holds(condition, old.unwrap_or(&empty)));
+        (!allowed).then(|| Written::Refused(old.cloned()))
+    }
+
+    fn replace(&mut self, id: &RecordId, new: Option<Item>) {
+        let entry = |item: &Item| {
+            Some((item.text(field::SHARD)?.to_owned(), item.time(field::AT)?, id.clone()))
+        };
+        if let Some(old) = self.items.remove(id).as_ref().and_then(entry) {
+            self.index.remove(&old);
+        }
+        self.index.extend(new.as_ref().and_then(entry));
+        self.items.extend(new.map(|item| (id.clone(), item)));
+    }
+
+    fn transact(&mut self, writes: &[TransactWriteItem]) {
+        for write in writes {
+            match write.put().filter(|put| put.table_name() == TABLE) {
+                Some(outbox_entry) => {
+                    let item = Item::from(outbox_entry.item().clone());
+                    self.replace(&item.id(), Some(item));
+                }
+                None => self.committed.push(write.clone()),
+            }
+        }
+    }
+}
+
+fn holds(condition: &Condition, item: &Item) -> bool {
+    match condition {
+        Condition::Absent(name) => !item.0.contains_key(*name),
+        Condition::Is(name, value) => item.0.get(*name) == Some(value),
+        Condition::Below(name, limit) => item.number(name).is_some_and(|number| number < *limit),
+        Condition::Any(options) => options.iter().any(|option| holds(option, item)),
+    }
+}
+
+/// The size as DynamoDB counts it, taking every number at its longest.
+pub(crate) fn size(item: &Item) -> usize {
+    let value_size = |value: &Value| match value {
+        Value::Text(text) => text.len(),
+        Value::Number(_) => 11,
+    };
+    item.0.iter().map(|(name, value)| name.len() + value_size(value)).sum()
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    fn table(&self) -> &str {
+        TABLE
+    }
+
+    async fn read(&self, id: &RecordId) -> Result<Option<Item>> {
+        Ok(self.item(id))
+    }
+
+    async fn write(&self, write: &Write) -> Result<Written> {
+        self.apply(write)
+    }
+
+    async fn write_many(&self, writes: &[Arc<Write>]) -> Vec<bool> {
+        let ids: BTreeSet<_> = writes.iter().map(|write| &write.id).collect();
+        let valid = ids.len() == writes.len() && writes.len() <= MAX_BATCH;
+        writes
+            .iter()
+            .map(|write| valid && matches!(self.apply(write), Ok(Written::Applied(_))))
+            .collect()
+    }
+
+    async fn commit(&self, ours: &Write, theirs: &[TransactWriteItem]) -> Result<Committed> {
+        let mut table = self.0.lock();
+        if let Some(refusal) = table.refusal(ours) {
+            return Ok(Committed::Ours(refusal));
+        }
+        if let Some(index) = table.refusal_to_come.take() {
+            return Ok(Committed::TheirsRefused(index));
+        }
+        let written = table.apply(ours)?;
+        table.transact(theirs);
+        Ok(Committed::Ours(written))
+    }
+
+    async fn query(&self, query: &Query) -> Result<Page> {
+        let table = self.0.lock();
+        let past_the_end =
+            || (Timestamp::from(query.times.end().millis() + 1), RecordId(String::new()));
+        let (at, id) = query.after.clone().unwrap_or_else(past_the_end);
+        let entries = table
+            .index
+            .range((Bound::Unbounded, Bound::Excluded((query.shard.clone(), at, id))))
+            .rev();
+        let entries =
+            entries.take_while(|(shard, at, _)| *shard == query.shard && at >= query.times.start());
+        let project = |item: &Item| {
+            let indexed = |name: &str| {
+                [field::ID, field::SHARD, field::AT].contains(&name)
+                    || field::PROJECTED.contains(&name)
+            };
+            Item(
+                item.0
+                    .iter()
+                    .filter(|(name, _)| indexed(name))
+                    .map(|(name, value)| (name.clone(), value.clone()))
+                    .collect(),
+            )
+        };
+        let items: Vec<_> = entries
+            .take(query.limit.into())
+            .filter_map(|(_, _, id)| table.items.get(id))
+            .map(project)
+            .collect();
+        let last = items.last().filter(|_| items.len() == usize::from(query.limit));
+        Ok(Page { next: last.and_then(|item| Some((item.time(field::AT)?, item.id()))), items })
+    }
+}

@@ -1,0 +1,44 @@
+//! One item per queue says what is paused. Workers read it every few seconds, never per job.
+
+use std::collections::BTreeSet;
+
+use super::item::{Item, Write};
+use crate::base::Timestamp;
+use crate::message::RecordId;
+
+const WHOLE_QUEUE: &str = "all";
+const JOB: &str = "job:";
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Pauses {
+    pub whole_queue: bool,
+    pub jobs: BTreeSet<String>,
+}
+
+impl Pauses {
+    pub fn id(queue: &str) -> RecordId {
+        RecordId(format!("pause#{queue}"))
+    }
+
+    pub fn read(item: Option<&Item>) -> Self {
+        let names = || item.into_iter().flat_map(|item| item.0.keys());
+        Self {
+            whole_queue: names().any(|name| name == WHOLE_QUEUE),
+            jobs: names().filter_map(|name| Some(name.strip_prefix(JOB)?.to_owned())).collect(),
+        }
+    }
+
+    /// Pauses (from `since`) or resumes one job, or with `None` the whole queue.
+    pub fn change(queue: &str, job: Option<&str>, since: Option<Timestamp>) -> Write {
+        let name = job.map_or(WHOLE_QUEUE.to_owned(), |job| format!("{JOB}{job}"));
+        let write = Write::update(&Self::id(queue));
+        match since {
+            Some(since) => write.set(name, since),
+            None => write.remove([name]),
+        }
+    }
+
+    pub fn covers(&self, job: &str) -> bool {
+        self.whole_queue || self.jobs.contains(job)
+    }
+}

@@ -1,0 +1,291 @@
+//! A job's record, and how it is read from an item.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::item::{FORMAT_VERSION, Item, Value, Write, field};
+use crate::base::text::one_line;
+use crate::base::{Error, Result, Timestamp};
+use crate::job::{Reason, Tally};
+use crate::message::{Attributes, Marker, Message, RecordId};
+
+pub(crate) const STATE: &str = "state";
+pub(crate) const TOKEN: &str = "token";
+pub(crate) const LEASE_END: &str = "lease_end";
+pub(crate) const HASH: &str = "hash";
+pub(crate) const DEATH: &str = "death";
+/// Set on a dead record whose replay has no room for a marker: any delivery reopens it.
+pub(crate) const REOPEN: &str = "reopen";
+pub(super) const STEP_DONE: &str = "step:";
+pub(super) const STEP_BEGUN: &str = "begun:";
+
+/// With the steps' and the details' caps, this keeps a record under DynamoDB's 400 KB.
+const MESSAGE_CAP: usize = 192 * 1024;
+pub(crate) const INBOX_SHARDS: u8 = 8;
+
+/// Where a job stands in the ledger.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum JobState {
+    /// A worker holds its lease, or held it and has gone silent.
+    Running,
+    /// It will be tried again.
+    Waiting,
+    /// It succeeded.
+    Done,
+    /// It failed for good, or an operator deleted it.
+    Discarded,
+    /// It is in the dead-letter queue and the inbox.
+    Dead,
+}
+
+pub(crate) type State = JobState;
+
+impl JobState {
+    /// The name used in records and metrics, such as `done`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Waiting => "waiting",
+            Self::Done => "done",
+            Self::Discarded => "discarded",
+            Self::Dead => "dead",
+        }
+    }
+
+    pub(crate) fn of(item: &Item) -> Option<Self> {
+        let all = [Self::Running, Self::Waiting, Self::Done, Self::Discarded, Self::Dead];
+        all.into_iter().find(|state| Some(state.as_str()) == item.text(STATE))
+    }
+}
+
+impl From<State> for Value {
+    fn from(state: State) -> Self {
+        state.as_str().into()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Record {
+    pub id: RecordId,
+    pub state: State,
+    pub token: String,
+    pub lease_end: Timestamp,
+    pub not_before: Timestamp,
+    pub expires: Timestamp,
+    /// When it was last done, discarded or dead.
+    pub ended_at: Option<Timestamp>,
+    /// `None` matches any payload, as after an operator has corrected it.
+    pub hash: Option<String>,
+    pub tally: Tally,
+    /// The latest few, oldest first.
+    pub errors: Vec<String>,
+    pub steps: Steps,
+    /// JSON.
+    pub result: Option<String>,
+    pub ending: Option<Ending>,
+    pub reopens: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Steps {
+    /// Each finished step's result, as JSON.
+    pub done: BTreeMap<String, String>,
+    /// The at-most-once steps that were started.
+    pub begun: BTreeSet<String>,
+}
+
+impl Steps {
+    pub fn unknown(&self) -> impl Iterator<Item = &String> {
+        self.begun.iter().filter(|name| !self.done.contains_key(*name))
+    }
+}
+
+/// What a dead or discarded record holds for the inbox.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Ending {
+    /// Empty for a message that died without a job.
+    pub job: String,
+    pub key: String,
+    pub queue: String,
+    pub reason: Reason,
+    pub death: String,
+    pub error: String,
+    pub details: Details,
+    /// The body is empty if it was over the cap; then only the dead-letter copy has it.
+    pub message: Message,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Details {
+    pub chain: Vec<String>,
+    pub backtrace: Option<String>,
+    /// The app's version.
+    pub build: Option<String>,
+    /// When the other side may have forgotten the job's idempotency key.
+    pub downstream_key_expires: Option<Timestamp>,
+}
+
+impl Ending {
+    /// All that [`Ending::write_to`] may set, bar the time.
+    pub const FIELDS: [&str; 13] = [
+        field::SHARD,
+        "job",
+        "key",
+        "queue",
+        "reason",
+        DEATH,
+        "error",
+        "details",
+        "body",
+        "attributes",
+        "group",
+        "trace_header",
+        REOPEN,
+    ];
+
+    /// Whether a record can hold all of `message`.
+    pub fn can_hold(message: &Message) -> bool {
+        message.body.len() + attributes_size(&message.attributes) <= MESSAGE_CAP
+    }
+
+    /// As much of `message` as a record can hold.
+    pub fn trimmed(message: &Message) -> Message {
+        if Self::can_hold(message) {
+            return message.clone();
+        }
+        let attributes_fit = attributes_size(&message.attributes) <= MESSAGE_CAP;
+        Message {
+            body: String::new(),
+            attributes: if attributes_fit { message.attributes.clone() } else { Attributes::new() },
+            group: message.group.clone(),
+            trace_header: message.trace_header.clone(),
+        }
+    }
+
+    pub fn shard(queue: &str, number: u8) -> String {
+        format!("inbox#{queue}#{number}")
+    }
+
+    pub fn write_to(&self, write: Write, now: Timestamp) -> Write {
+        let shard = Self::shard(&self.queue, write.id.shard(INBOX_SHARDS));
+        write
+            .set(field::SHARD, shard)
+            .set(field::AT, now)
+            .set("job", &*self.job)
+            .set("key", &*self.key)
+            .set("queue", &*self.queue)
+            .set("reason", self.reason.as_str())
+            .set(DEATH, &*self.death)
+            .set("error", &*self.error)
+            .set_json("details", &self.details)
+            .set("body", &*self.message.body)
+            .set_json("attributes", &self.message.attributes)
+            .set_some("group", self.message.group.as_deref())
+            .set_some("trace_header", self.message.trace_header.as_deref())
+    }
+
+    fn read(item: &Item) -> Option<Self> {
+        let text = |name| item.text(name).map(str::to_owned);
+        Some(Self {
+            death: text(DEATH)?,
+            job: text("job").unwrap_or_default(),
+            key: text("key")?,
+            queue: text("queue")?,
+            reason: Reason::from_code(item.text("reason")?),
+            error: text("error").unwrap_or_default(),
+            details: item.json("details").unwrap_or_default(),
+            message: Message {
+                body: text("body").unwrap_or_default(),
+                attributes: item.json("attributes").unwrap_or_default(),
+                group: text("group"),
+                trace_header: text("trace_header"),
+            },
+        })
+    }
+
+    pub fn marker(&self, record: &RecordId, attempts: u32) -> Marker {
+        Marker {
+            reason: self.reason,
+            death: self.death.clone(),
+            key: self.key.clone(),
+            attempts,
+            error: one_line(&self.error, 256),
+            queue: self.queue.clone(),
+            record: record.clone(),
+            attributes: Attributes::new(),
+        }
+    }
+}
+
+fn attributes_size(attributes: &Attributes) -> usize {
+    serde_json::to_string(attributes).map_or(0, |json| json.len())
+}
+
+impl Record {
+    pub fn read(item: &Item) -> Result<Self> {
+        let id = item.id();
+        if let Some(version) =
+            item.number(field::VERSION).filter(|version| *version > FORMAT_VERSION)
+        {
+            return Err(Error::invalid(format!(
+                "record `{id}` has format {version}; upgrade steadfast to read it"
+            )));
+        }
+        let ending = Ending::read(item);
+        let Some(state) = State::of(item).filter(|state| *state != State::Dead || ending.is_some())
+        else {
+            return Err(Error::invalid(format!("item `{id}` is not a steadfast record")));
+        };
+        let time = |name| item.time(name).unwrap_or_default();
+        let count =
+            |name| item.number(name).and_then(|count| u32::try_from(count).ok()).unwrap_or(0);
+        let with_prefix = |prefix| {
+            item.0.iter().filter_map(move |(name, value)| Some((name.strip_prefix(prefix)?, value)))
+        };
+        let step_result = |(name, value): (&str, &Value)| match value {
+            Value::Text(json) => Some((name.to_owned(), json.clone())),
+            Value::Number(_) => None,
+        };
+        Ok(Self {
+            id,
+            state,
+            token: item.text(TOKEN).unwrap_or_default().to_owned(),
+            lease_end: time(LEASE_END),
+            not_before: time("not_before"),
+            expires: item.number(field::TTL).unwrap_or(i64::MAX).saturating_mul(1000).into(),
+            ended_at: item.time(field::AT),
+            hash: item.text(HASH).map(str::to_owned),
+            tally: Tally {
+                failures: item.json("failures").unwrap_or_default(),
+                starts: count("starts"),
+                crashes: count("crashes"),
+                since: item.time("reopened").unwrap_or(time("since")),
+                first_due: time("since"),
+            },
+            errors: item.json("errors").unwrap_or_default(),
+            steps: Steps {
+                done: with_prefix(STEP_DONE).filter_map(step_result).collect(),
+                begun: with_prefix(STEP_BEGUN).map(|(name, _)| name.to_owned()).collect(),
+            },
+            result: item.text("result").map(str::to_owned),
+            ending,
+            reopens: item.0.contains_key(REOPEN),
+        })
+    }
+
+    pub fn is_owned_by(&self, token: &str) -> bool {
+        self.state == State::Running && self.token == token
+    }
+
+    pub fn marker(&self) -> Option<Marker> {
+        Some(self.ending.as_ref()?.marker(&self.id, self.tally.attempts()))
+    }
+}
+
+/// How long an unfinished or dead record is kept: more than two queues' longest retention together.
+pub(crate) const UNFINISHED_TTL: Duration = Duration::from_secs(30 * 86_400);

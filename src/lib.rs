@@ -1,0 +1,42 @@
+//! A job framework for Amazon SQS, for work that must be neither lost nor doubled.
+
+mod app;
+mod base;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(test)]
+mod contract;
+pub mod dead;
+mod executor;
+mod job;
+#[cfg(feature = "lambda")]
+pub mod lambda;
+mod ledger;
+mod message;
+mod producer;
+mod queue;
+mod settings;
+#[cfg(test)]
+mod simulation;
+pub mod telemetry;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(feature = "web")]
+pub mod web;
+mod worker;
+
+pub use app::{App, Context, Ended, Handler, Next, handler};
+#[cfg(feature = "s3")]
+pub use aws_sdk_s3;
+pub use base::{Error, ErrorKind};
+pub use job::{
+    BoxError, Breaker, Class, ConditionFailed, Job, JobError, Panicked, RateLimit, Reason, Retry,
+    TimedOut,
+};
+pub use ledger::{JobRecord, JobState};
+pub use message::{Incoming, S3Record};
+pub use producer::{Enqueue, Producer, Sent};
+pub use settings::Settings;
+pub use worker::Worker;
+pub use {aws_sdk_dynamodb, aws_sdk_sqs};

@@ -1,0 +1,5 @@
+//! The `steadfast` command.
+
+fn main() -> std::process::ExitCode {
+    steadfast::cli::main()
+}

@@ -1,0 +1,203 @@
+//! Sending jobs.
+
+mod enqueue;
+mod outbox;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+pub use enqueue::Enqueue;
+
+use crate::base::{Error, Result, Runtime, Timestamp};
+use crate::message::limits::{MAX_BATCH, MAX_DELAY};
+use crate::message::{Message, attribute};
+use crate::queue::{Address, Outgoing, QueueInfo, send_all};
+use crate::settings::{Backend, Routes, Settings};
+
+/// How many calls one `send_many` keeps under way on a standard queue.
+const LANES: usize = 8;
+
+/// Sends jobs to their queues. Clones are cheap and share connections.
+#[derive(Clone)]
+pub struct Producer(Arc<Shared>);
+
+struct Shared {
+    backend: Backend,
+    routes: Routes,
+    runtime: Arc<Runtime>,
+    opened: Mutex<BTreeMap<String, Arc<QueueInfo>>>,
+}
+
+/// A job that SQS has accepted.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Sent {
+    /// SQS's `MessageId`.
+    pub message_id: String,
+}
+
+/// A message that its queue will accept.
+struct Ready {
+    queue: Arc<QueueInfo>,
+    message: Message,
+    unique: String,
+}
+
+impl Producer {
+    /// A producer for the queues in `STEADFAST_QUEUE`.
+    pub async fn from_env() -> Result<Self> {
+        Self::new(Settings::from_env()?).await
+    }
+
+    /// A producer for the queues in `settings`. It needs a table only for the outbox.
+    pub async fn new(settings: Settings) -> Result<Self> {
+        let routes = settings.routes()?;
+        routes.require_some()?;
+        Ok(Self::on(settings.connect().await?, routes, Runtime::system(Handle::current())))
+    }
+
+    pub(crate) fn on(backend: Backend, routes: Routes, runtime: Arc<Runtime>) -> Self {
+        Self(Arc::new(Shared { backend, routes, runtime, opened: Mutex::default() }))
+    }
+
+    /// Sends one job, retrying briefly if SQS fails. However often it arrives, it runs once.
+    pub async fn send(&self, job: impl Into<Enqueue>) -> Result<Sent> {
+        let result = self.send_each(vec![job.into()]).await.pop();
+        result.unwrap_or_else(|| Err(Error::unavailable("the job was not sent")))
+    }
+
+    /// Sends any number of jobs in batches, and gives each one's result, in order.
+    pub fn send_many<E: Into<Enqueue>, I: IntoIterator<Item = E>>(
+        &self,
+        jobs: I,
+    ) -> impl Future<Output = Vec<Result<Sent>>> + Send + use<'_, E, I> {
+        self.send_each(jobs.into_iter().map(Into::into).collect())
+    }
+
+    async fn send_each(&self, jobs: Vec<Enqueue>) -> Vec<Result<Sent>> {
+        let mut results = Vec::new();
+        let mut queues = BTreeMap::new();
+        let mut ready: BTreeMap<String, Vec<(usize, Ready)>> = BTreeMap::new();
+        for (index, job) in jobs.into_iter().enumerate() {
+            // A queue that cannot be opened is asked for once, not once per job.
+            if !queues.contains_key(&job.queue) {
+                queues.insert(job.queue.clone(), self.open_named(&job.queue).await);
+            }
+            let prepared = match queues[&job.queue].clone() {
+                Ok(queue) => self.prepare(job, queue, usize::MAX).await,
+                Err(error) => Err(error),
+            };
+            match prepared {
+                Ok(prepared) => {
+                    ready.entry(prepared.queue.url.clone()).or_default().push((index, prepared))
+                }
+                Err(error) => results.push((index, Err(error))),
+            }
+        }
+        let lanes = ready.into_values().flat_map(lanes).map(|lane| self.send_lane(lane));
+        results.extend(join_all(lanes).await.into_iter().flatten());
+        results.sort_by_key(|(index, _)| *index);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// Sends messages for one queue, in order. Each result keeps its message's tag.
+    async fn send_lane<Tag>(&self, lane: Vec<(Tag, Ready)>) -> Vec<(Tag, Result<Sent>)> {
+        let Some(queue) = lane.first().map(|(_, ready)| ready.queue.clone()) else {
+            return Vec::new();
+        };
+        let now = self.0.runtime.now();
+        let (tags, messages): (Vec<_>, Vec<_>) =
+            lane.into_iter().map(|(tag, ready)| (tag, ready.into_outgoing(now))).unzip();
+        let ids = send_all(&*self.0.backend.queues, &queue.url, messages, &self.0.runtime).await;
+        tags.into_iter()
+            .zip(ids.into_iter().map(|id| id.map(|message_id| Sent { message_id })))
+            .collect()
+    }
+
+    /// Checks the job against its queue and `max_bytes`, first moving a large payload to S3.
+    async fn prepare(
+        &self,
+        job: Enqueue,
+        queue: Arc<QueueInfo>,
+        max_bytes: usize,
+    ) -> Result<Ready> {
+        let (ready, upload) = self.plan(job, queue, max_bytes)?;
+        if let Some(upload) = upload {
+            upload.await?;
+        }
+        Ok(ready)
+    }
+
+    /// Whether the job would be accepted. It sends and uploads nothing.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn check(&self, job: &Enqueue) -> Result<()> {
+        self.plan(job.clone(), self.open_named(&job.queue).await?, usize::MAX).map(drop)
+    }
+
+    fn plan(
+        &self,
+        job: Enqueue,
+        queue: Arc<QueueInfo>,
+        max_bytes: usize,
+    ) -> Result<(Ready, Option<impl Future<Output = Result<()>> + use<>>)> {
+        // A dead-letter copy needs room for its marker.
+        const HEADROOM: usize = 2048;
+        let (unique, max_bytes) = (self.0.runtime.token(), max_bytes.min(queue.max_bytes));
+        let mut message = job.into_message(queue.is_fifo(), &unique, self.0.runtime.now())?;
+        let payloads =
+            self.0.backend.payloads.as_ref().filter(|_| message.size() + HEADROOM > max_bytes);
+        let upload =
+            payloads.map(|payloads| payloads.offload(&mut message, unique.clone())).transpose()?;
+        message.check(max_bytes)?;
+        Ok((Ready { queue, message, unique }, upload))
+    }
+
+    pub(crate) async fn open_named(&self, name: &str) -> Result<Arc<QueueInfo>> {
+        self.open(&self.0.routes.find(name)?.address).await
+    }
+
+    async fn open(&self, address: &Address) -> Result<Arc<QueueInfo>> {
+        let place = format!("{address:?}");
+        if let Some(queue) = self.0.opened.lock().get(&place) {
+            return Ok(queue.clone());
+        }
+        let queue = Arc::new(self.0.backend.queues.open(address).await?);
+        self.0.opened.lock().insert(place, queue.clone());
+        Ok(queue)
+    }
+}
+
+impl std::fmt::Debug for Producer {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Producer").finish_non_exhaustive()
+    }
+}
+
+impl Ready {
+    /// SQS's own delay covers the first 15 minutes; workers cover the rest.
+    fn into_outgoing(self, now: Timestamp) -> Outgoing {
+        let run_at = self
+            .message
+            .attribute(attribute::RUN_AT)
+            .and_then(|time| humantime::parse_rfc3339(time).ok());
+        let delay = run_at
+            .map(|run_at| now.until(run_at.into()).min(MAX_DELAY).min(self.queue.retention / 2));
+        Outgoing { delay, ..Outgoing::new(self.message, self.queue.is_fifo(), self.unique) }
+    }
+}
+
+/// Splits one queue's messages into runs that may be sent side by side.
+fn lanes<Tag>(mut messages: Vec<(Tag, Ready)>) -> Vec<Vec<(Tag, Ready)>> {
+    if messages.first().is_some_and(|(_, ready)| ready.queue.is_fifo()) {
+        return vec![messages];
+    }
+    let length = messages.len().div_ceil(LANES).next_multiple_of(MAX_BATCH);
+    std::iter::from_fn(|| {
+        (!messages.is_empty()).then(|| messages.drain(..length.min(messages.len())).collect())
+    })
+    .collect()
+}

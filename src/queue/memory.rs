@@ -1,0 +1,335 @@
+//! Queues in memory. They keep to what AWS documents, where the emulators are lenient.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Address, Depth, Outgoing, PerEntry, QueueInfo, Queues, Redrive};
+use crate::base::{Clock, Error, ErrorKind, Result, Timestamp, unless};
+use crate::message::Delivery;
+use crate::message::limits::{LONG_POLL, MAX_BATCH, MAX_BYTES, MAX_DELAY, MAX_HIDDEN, is_group_id};
+
+const DEDUPLICATION_WINDOW: Duration = Duration::from_secs(300);
+
+/// A queue's URL here is its name.
+pub(crate) struct MemoryQueues {
+    clock: Clock,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    queues: BTreeMap<String, Queue>,
+    /// Numbers messages and receipts.
+    counter: u64,
+}
+
+struct Queue {
+    info: QueueInfo,
+    /// In the order sent.
+    messages: BTreeMap<u64, Stored>,
+    recently_sent: BTreeMap<String, (Timestamp, String)>,
+    /// All that was ever sent, if that is being kept.
+    history: Option<Vec<Delivery>>,
+}
+
+struct Stored {
+    /// With the latest receipt.
+    delivery: Delivery,
+    visible_at: Timestamp,
+    received_at: Timestamp,
+}
+
+impl MemoryQueues {
+    pub fn new(clock: Clock) -> Self {
+        Self { clock, state: Mutex::default(), changed: Notify::new() }
+    }
+
+    /// Creates a queue and its dead-letter queue, whose name it returns.
+    pub fn create(&self, name: &str, max_receives: u32, retention: Duration) -> String {
+        let dead_letters = super::dead_letter_name(name);
+        let address = Address { name: dead_letters.clone(), account: None, url: None };
+        let redrive = Redrive { dead_letters: address, max_receives };
+        for (name, retention, redrive) in
+            [(name, retention, Some(redrive)), (&dead_letters, super::DEAD_LETTER_RETENTION, None)]
+        {
+            let info = QueueInfo {
+                name: name.to_owned(),
+                url: name.to_owned(),
+                arn: format!("arn:aws:sqs:memory:000000000000:{name}"),
+                retention,
+                visibility: Duration::from_secs(30),
+                max_bytes: MAX_BYTES,
+                redrive,
+                depth: Depth::default(),
+            };
+            let queue = Queue {
+                info,
+                messages: BTreeMap::new(),
+                recently_sent: BTreeMap::new(),
+                history: None,
+            };
+            self.state.lock().queues.insert(name.to_owned(), queue);
+        }
+        dead_letters
+    }
+
+    /// Every message in the queue, hidden or not, without receiving any.
+    pub fn peek(&self, name: &str) -> Vec<Delivery> {
+        let messages = |queue: &mut Queue| {
+            queue.messages.values().map(|stored| stored.delivery.clone()).collect()
+        };
+        self.state.lock().queue(name, self.clock.now()).map(messages).unwrap_or_default()
+    }
+
+    /// Every message sent to the queue since this was first called.
+    pub fn history(&self, name: &str) -> Vec<Delivery> {
+        let mut state = self.state.lock();
+        state
+            .queues
+            .get_mut(name)
+            .map(|queue| queue.history.get_or_insert_default().clone())
+            .unwrap_or_default()
+    }
+
+    pub fn is_empty(&self, name: &str) -> bool {
+        self.state
+            .lock()
+            .queue(name, self.clock.now())
+            .map_or(true, |queue| queue.messages.is_empty())
+    }
+
+    /// Sends the messages of one queue to another, as a redrive from the AWS console does.
+    pub fn redrive(&self, from: &str, to: &str) -> Result<usize> {
+        let moved = std::mem::take(&mut self.state.lock().queue(from, self.clock.now())?.messages);
+        for (number, stored) in &moved {
+            let unique = format!("redrive-{number}");
+            let outgoing =
+                Outgoing::new(stored.delivery.message.clone(), super::is_fifo(to), unique);
+            self.batch(to, &[outgoing], Queue::send)?
+                .into_iter()
+                .try_for_each(|sent| sent.map(drop))?;
+        }
+        Ok(moved.len())
+    }
+
+    /// Applies `entry` to each of a batch's `inputs`.
+    fn batch<T, R>(
+        &self,
+        url: &str,
+        inputs: &[T],
+        entry: impl Fn(&mut Queue, &T, u64, Timestamp) -> Result<R>,
+    ) -> PerEntry<R> {
+        if !(1..=MAX_BATCH).contains(&inputs.len()) {
+            return Err(Error::invalid(format!("a batch must have 1 to {MAX_BATCH} entries")));
+        }
+        let (now, mut state) = (self.clock.now(), self.state.lock());
+        let numbers = state.counter..;
+        state.counter += inputs.len() as u64;
+        let queue = state.queue(url, now)?;
+        let results = inputs
+            .iter()
+            .zip(numbers)
+            .map(|(input, number)| entry(queue, input, number, now))
+            .collect();
+        self.changed.notify_waiters();
+        Ok(results)
+    }
+}
+
+impl State {
+    fn queue(&mut self, name: &str, now: Timestamp) -> Result<&mut Queue> {
+        let missing = || Error::new(ErrorKind::Missing, format!("there is no queue `{name}`"));
+        let queue = self.queues.get_mut(name).ok_or_else(missing)?;
+        let retention = queue.info.retention;
+        while let Some(oldest) = queue
+            .messages
+            .first_entry()
+            .filter(|oldest| oldest.get().delivery.sent_at + retention <= now)
+        {
+            oldest.remove();
+        }
+        Ok(queue)
+    }
+
+    /// What can be received now, and when that may next change by itself.
+    fn receive(
+        &mut self,
+        url: &str,
+        max: usize,
+        hide_for: Duration,
+        now: Timestamp,
+    ) -> Result<(Vec<Delivery>, Option<Timestamp>)> {
+        self.counter += 1;
+        let receive_number = self.counter;
+        let queue = self.queue(url, now)?;
+        let (fifo, redrive) = (queue.info.is_fifo(), queue.info.redrive.clone());
+        let (mut received, mut overdue, mut next_change) =
+            (Vec::new(), Vec::new(), None::<Timestamp>);
+        let mut blocked_groups = BTreeSet::new();
+        for (number, stored) in &mut queue.messages {
+            let group = stored.delivery.message.group.clone().filter(|_| fifo);
+            if received.len() == max {
+                break;
+            } else if stored.visible_at > now {
+                next_change =
+                    Some(next_change.map_or(stored.visible_at, |next| next.min(stored.visible_at)));
+                blocked_groups.extend(group);
+            } else if group.is_some_and(|group| blocked_groups.contains(&group)) {
+                continue;
+            } else if redrive
+                .as_ref()
+                .is_some_and(|redrive| stored.delivery.receive_count >= redrive.max_receives)
+            {
+                overdue.push(*number);
+            } else {
+                stored.delivery.receive_count += 1;
+                stored.delivery.receipt = format!("{number}/{receive_number}");
+                (stored.received_at, stored.visible_at) = (now, now + hide_for);
+                received.push(stored.delivery.clone());
+            }
+        }
+        let moved: Vec<_> =
+            overdue.iter().filter_map(|number| queue.messages.remove_entry(number)).collect();
+        if let Some(redrive) = redrive {
+            self.queue(&redrive.dead_letters.name, now)?.messages.extend(moved);
+        }
+        Ok((received, next_change))
+    }
+}
+
+impl Queue {
+    fn send(&mut self, outgoing: &Outgoing, number: u64, now: Timestamp) -> Result<String> {
+        outgoing.message.check(self.info.max_bytes)?;
+        let delay = outgoing.delay.unwrap_or_default();
+        let id = format!("message-{number}");
+        match (self.info.is_fifo(), &outgoing.message.group, &outgoing.deduplication_id) {
+            (false, _, None) if delay <= MAX_DELAY => {}
+            (false, ..) => {
+                return Err(Error::invalid(
+                    "a standard queue takes no deduplication id, and a delay of at most 900 s",
+                ));
+            }
+            (true, Some(_), Some(unique)) if is_group_id(unique) && delay.is_zero() => {
+                self.recently_sent.retain(|_, (sent_at, _)| *sent_at + DEDUPLICATION_WINDOW > now);
+                let (_, first) =
+                    self.recently_sent.entry(unique.clone()).or_insert((now, id.clone()));
+                if *first != id {
+                    return Ok(first.clone());
+                }
+            }
+            (true, ..) => {
+                return Err(Error::invalid(
+                    "a FIFO queue needs a group and a deduplication id, and takes no delay",
+                ));
+            }
+        }
+        let delivery = Delivery {
+            id: id.clone(),
+            sent_at: now,
+            message: outgoing.message.clone(),
+            ..Delivery::default()
+        };
+        if let Some(history) = &mut self.history {
+            history.push(delivery.clone());
+        }
+        self.messages
+            .insert(number, Stored { delivery, visible_at: now + delay, received_at: now });
+        Ok(id)
+    }
+
+    /// The number of the message that `receipt` is still the latest receipt of.
+    fn current(&self, receipt: &str, now: Timestamp) -> Result<Option<u64>> {
+        let number = receipt.split_once('/').and_then(|(number, _)| number.parse().ok());
+        let number = number.ok_or_else(|| Error::invalid("the receipt handle is not valid"))?;
+        let Some(stored) = self.messages.get(&number) else { return Ok(None) };
+        let is_latest = stored.delivery.receipt == receipt;
+        if self.info.is_fifo() && !(is_latest && stored.visible_at > now) {
+            return Err(Error::invalid("the receipt handle has expired"));
+        }
+        Ok(is_latest.then_some(number))
+    }
+
+    fn hide(&mut self, receipt: &str, seconds: u32, now: Timestamp) -> Result<()> {
+        let stored = self.current(receipt, now)?.and_then(|number| self.messages.get_mut(&number));
+        let stored = stored.ok_or_else(|| {
+            Error::invalid("the message is not in flight under this receipt handle")
+        })?;
+        let visible_at = now + Duration::from_secs(seconds.into());
+        if visible_at > stored.received_at + MAX_HIDDEN {
+            return Err(Error::invalid("the total visibility timeout is beyond 43200 seconds"));
+        }
+        stored.visible_at = visible_at;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Queues for MemoryQueues {
+    async fn locate(&self, address: &Address) -> Result<String> {
+        Ok(self.state.lock().queue(&address.name, self.clock.now())?.info.url.clone())
+    }
+
+    async fn describe(&self, url: &str) -> Result<QueueInfo> {
+        let (now, mut state) = (self.clock.now(), self.state.lock());
+        let queue = state.queue(url, now)?;
+        let mut info = queue.info.clone();
+        for stored in queue.messages.values() {
+            match (stored.visible_at <= now, stored.delivery.receive_count) {
+                (true, _) => info.depth.visible += 1,
+                (false, 0) => info.depth.delayed += 1,
+                (false, _) => info.depth.hidden += 1,
+            }
+        }
+        Ok(info)
+    }
+
+    async fn receive(
+        &self,
+        url: &str,
+        max: usize,
+        wait: Duration,
+        hide_for: Duration,
+    ) -> Result<Vec<Delivery>> {
+        if !(1..=MAX_BATCH).contains(&max) || wait > LONG_POLL || hide_for > MAX_HIDDEN {
+            return Err(Error::invalid(
+                "a receive takes 1 to 10 messages, waits up to 20 s and hides for up to 12 h",
+            ));
+        }
+        let give_up_at = self.clock.now() + wait;
+        loop {
+            let (changed, now) = (self.changed.notified(), self.clock.now());
+            let (received, next_change) = self.state.lock().receive(url, max, hide_for, now)?;
+            if !received.is_empty() || now >= give_up_at {
+                return Ok(received);
+            }
+            let wake_at = next_change.map_or(give_up_at, |next| next.min(give_up_at));
+            unless(tokio::time::sleep(now.until(wake_at)), changed).await;
+        }
+    }
+
+    async fn send(&self, url: &str, messages: &[Outgoing]) -> PerEntry<String> {
+        if messages.iter().map(|outgoing| outgoing.message.size()).sum::<usize>() > MAX_BYTES {
+            return Err(Error::invalid(format!("a batch may not exceed {MAX_BYTES} bytes")));
+        }
+        self.batch(url, messages, Queue::send)
+    }
+
+    /// A superseded receipt succeeds and deletes nothing: the worse of the two things that AWS may do.
+    async fn delete(&self, url: &str, receipts: &[String]) -> PerEntry<()> {
+        self.batch(url, receipts, |queue, receipt, _, now| {
+            queue.current(receipt, now)?.and_then(|number| queue.messages.remove(&number));
+            Ok(())
+        })
+    }
+
+    async fn hide(&self, url: &str, changes: &[(String, u32)]) -> PerEntry<()> {
+        self.batch(url, changes, |queue, (receipt, seconds), _, now| {
+            queue.hide(receipt, *seconds, now)
+        })
+    }
+}

@@ -1,0 +1,156 @@
+//! Which queues and table to use, and how.
+
+mod backend;
+mod env;
+mod routes;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub(crate) use backend::Backend;
+pub(crate) use routes::{Route, Routes};
+
+use crate::base::{Error, Result};
+
+/// Settings for a [`Worker`](crate::Worker) or a [`Producer`](crate::Producer).
+///
+/// Start from [`Settings::from_env`] or [`Settings::new`]. Values are checked when they are used.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Settings {
+    /// Each queue's name in jobs, if it has one, and its address.
+    queues: Vec<(Option<String>, String)>,
+    pub(crate) table: Option<String>,
+    concurrency: usize,
+    pool_sizes: BTreeMap<String, usize>,
+    pub(crate) lease: Duration,
+    pub(crate) shutdown_timeout: Duration,
+    payload_buckets: Vec<String>,
+    payload_limit: usize,
+    sqs: Option<aws_sdk_sqs::Client>,
+    dynamodb: Option<aws_sdk_dynamodb::Client>,
+    #[cfg(feature = "s3")]
+    s3: Option<aws_sdk_s3::Client>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            queues: Vec::new(),
+            table: None,
+            concurrency: 20,
+            pool_sizes: BTreeMap::new(),
+            lease: Duration::from_secs(30),
+            shutdown_timeout: Duration::from_secs(20),
+            payload_buckets: Vec::new(),
+            payload_limit: 32 << 20,
+            sqs: None,
+            dynamodb: None,
+            #[cfg(feature = "s3")]
+            s3: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The defaults, with no queue and no table.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a queue by name, URL or ARN. If it is the only one added this way, it takes every job
+    /// that has no [`named_queue`](Self::named_queue); otherwise jobs know it by its SQS name.
+    pub fn queue(mut self, address: impl Into<String>) -> Self {
+        self.queues.push((None, address.into()));
+        self
+    }
+
+    /// Adds the queue for the jobs whose [`QUEUE`](crate::Job::QUEUE) is `name`.
+    pub fn named_queue(mut self, name: impl Into<String>, address: impl Into<String>) -> Self {
+        self.queues.push((Some(name.into()), address.into()));
+        self
+    }
+
+    /// The ledger's DynamoDB table.
+    pub fn table(mut self, name: impl Into<String>) -> Self {
+        self.table = Some(name.into());
+        self
+    }
+
+    /// How many jobs run at once from each queue. The default is 20.
+    pub fn concurrency(mut self, jobs: usize) -> Self {
+        self.concurrency = jobs;
+        self
+    }
+
+    /// The concurrency of one queue. At 0 this worker sends to the queue but does not poll it.
+    pub fn queue_concurrency(mut self, name: impl Into<String>, jobs: usize) -> Self {
+        self.pool_sizes.insert(name.into(), jobs);
+        self
+    }
+
+    /// How long a worker that has gone silent keeps its jobs: 1 second to 1 hour, by default
+    /// 30 seconds. Leases are renewed, so this does not limit how long a job may run.
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// How long running jobs get to finish at shutdown. The default is 20 seconds.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.shutdown_timeout = timeout.min(crate::base::FAR_FUTURE);
+        self
+    }
+
+    /// Uses your SQS client instead of one made from the `AWS_*` variables.
+    pub fn sqs_client(mut self, client: aws_sdk_sqs::Client) -> Self {
+        self.sqs = Some(client);
+        self
+    }
+
+    /// Uses your DynamoDB client instead of one made from the `AWS_*` variables.
+    pub fn dynamodb_client(mut self, client: aws_sdk_dynamodb::Client) -> Self {
+        self.dynamodb = Some(client);
+        self
+    }
+
+    /// Uses your S3 client instead of one made from the `AWS_*` variables.
+    #[cfg(feature = "s3")]
+    pub fn s3_client(mut self, client: aws_sdk_s3::Client) -> Self {
+        self.s3 = Some(client);
+        self
+    }
+
+    /// Allows payloads to be downloaded from `bucket`. The first bucket also takes uploads.
+    #[cfg(feature = "s3")]
+    pub fn payload_bucket(mut self, bucket: impl Into<String>) -> Self {
+        self.payload_buckets.push(bucket.into());
+        self
+    }
+
+    /// The largest payload to upload or download. The default is 32 MiB.
+    #[cfg(feature = "s3")]
+    pub fn payload_limit(mut self, bytes: usize) -> Self {
+        self.payload_limit = bytes;
+        self
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn largest_payload(&self) -> usize {
+        if self.payload_buckets.is_empty() {
+            crate::message::limits::MAX_BYTES
+        } else {
+            self.payload_limit
+        }
+    }
+
+    pub(crate) fn checked_lease(&self) -> Result<Duration> {
+        if (Duration::from_secs(1)..=Duration::from_secs(3600)).contains(&self.lease) {
+            return Ok(self.lease);
+        }
+        Err(Error::invalid(format!(
+            "the lease (STEADFAST_LEASE) is {:?}, but must be from 1s to 1h",
+            self.lease
+        )))
+    }
+}

@@ -1,0 +1,137 @@
+//! Starting, crashing and stopping the kit's worker.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep};
+
+use super::process::Process;
+use super::{Attempt, TestKit};
+use crate::app::{App, Context, Next, Registry};
+use crate::base::text::panic_message;
+use crate::producer::Enqueue;
+use crate::worker::Shift;
+
+/// Past the longest retention twice over, a job that has not ended never will.
+const LONGEST_DRAIN: Duration = Duration::from_secs(90 * 86_400);
+
+/// Kills the worker's tasks however the test ends.
+struct Running(Process);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill();
+    }
+}
+
+impl<S: Send + Sync + 'static> TestKit<S> {
+    /// Runs a worker until every job has ended, through any retries, schedules and further jobs.
+    pub async fn drain(&self) {
+        self.work(None, None).await;
+    }
+
+    /// Runs a worker for `duration`, then shuts it down as a deploy would.
+    pub async fn run_for(&self, duration: Duration) {
+        self.work(Some(duration), None).await;
+    }
+
+    /// Puts `job` through what production will: a concurrent copy, a crash just before its success is
+    /// recorded, and a late duplicate. Afterwards, assert that its effect happened once.
+    ///
+    /// The crash makes the handler run twice, so it passes only if it hands on its
+    /// [idempotency key](Context::idempotency_key), or uses steps or a commit.
+    ///
+    /// # Panics
+    /// If the job never succeeds, since then nothing was checked.
+    pub async fn check_idempotency(&self, job: impl Into<Enqueue>) {
+        self.drain().await;
+        let mut job = job.into();
+        job.identity = Some(format!("checked-{}", self.next_seed()));
+        self.enqueue(job.clone()).await;
+        self.enqueue(job.clone()).await;
+        let first_attempt = self.attempts.lock().len();
+        let crashed = self.work(None, Some(first_attempt)).await;
+        assert!(crashed, "the job never succeeded, so it was not checked: {:?}", self.attempts());
+        self.drain().await;
+        self.enqueue(job).await;
+        self.drain().await;
+    }
+
+    /// Says whether the worker crashed, as it does when the job of attempt `victim` first succeeds.
+    async fn work(&self, duration: Option<Duration>, victim: Option<usize>) -> bool {
+        let process = Running(Process::default());
+        let runtime = process.0.runtime(self.clock, self.next_seed());
+        let registry = self.watched_registry(process.0.clone(), victim);
+        let shift =
+            Shift::prepare(registry, &self.worker_settings(), self.backend(), runtime.clone())
+                .await;
+        let shift = shift.unwrap_or_else(|error| panic!("the worker cannot start: {error}"));
+        let served = runtime.on_engine(shift.clone().serve());
+        match duration {
+            Some(duration) => sleep(duration).await,
+            None => self.until_drained(&process.0).await,
+        }
+        shift.stop_without_polls();
+        served.await.is_err() && process.0.is_dead()
+    }
+
+    async fn until_drained(&self, process: &Process) {
+        let started = Instant::now();
+        let has_outbox_to_relay =
+            || self.app.registry.relays_outbox && self.store.has_outbox_entries();
+        let has_messages = || {
+            self.routes.values().any(|queue| queue.is_polled && !self.queues.is_empty(&queue.name))
+        };
+        while !process.is_dead() && (has_messages() || has_outbox_to_relay()) {
+            assert!(
+                started.elapsed() < LONGEST_DRAIN,
+                "jobs are still waiting after {LONGEST_DRAIN:?}"
+            );
+            sleep((started.elapsed() / 100).max(Duration::from_millis(5))).await;
+        }
+    }
+
+    /// The app inside a hook that notes each attempt and brings on the crash.
+    fn watched_registry(&self, process: Process, victim: Option<usize>) -> Registry {
+        let (attempts, clock) = (self.attempts.clone(), self.clock);
+        let watch = move |context: Context, next: Next| {
+            let (attempts, process) = (Arc::clone(&attempts), process.clone());
+            async move {
+                let position = {
+                    let mut attempts = attempts.lock();
+                    attempts.push(Attempt::starting(&context, clock.now().into()));
+                    attempts.len() - 1
+                };
+                if victim == Some(position) {
+                    // Time for the concurrent copy to arrive.
+                    sleep(Duration::from_millis(100).min(context.time_left() / 10)).await;
+                }
+                let outcome = AssertUnwindSafe(next.run()).catch_unwind().await;
+                let result = match &outcome {
+                    Ok(result) => result.as_ref().map(drop).map_err(ToString::to_string),
+                    Err(panic) => Err(panic_message(&**panic)),
+                };
+                let crashes = {
+                    let mut attempts = attempts.lock();
+                    let is_victim = victim.is_some_and(|first| {
+                        (&*attempts[first].job, &*attempts[first].key)
+                            == (context.job(), context.key())
+                    });
+                    let crashes = is_victim && result.is_ok();
+                    attempts[position].result = Some(result);
+                    crashes
+                };
+                if crashes {
+                    process.kill();
+                    std::future::pending::<()>().await;
+                }
+                outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            }
+        };
+        let mut registry = self.app.registry.clone();
+        registry.around.splice(0..0, App::new("", ()).around(watch).registry.around);
+        registry
+    }
+}

@@ -1,0 +1,103 @@
+//! The long-running worker.
+
+mod pool;
+mod shift;
+
+use std::sync::Arc;
+
+pub(crate) use shift::Shift;
+
+use crate::app::App;
+use crate::base::{EngineThread, Error, Result, unless};
+use crate::settings::Settings;
+
+/// Polls queues and runs an app's jobs until it is told to stop.
+///
+/// Handlers run on the tokio runtime that makes the worker. Polling and renewals have a thread of
+/// their own, so a handler that blocks cannot cost another job its lease.
+pub struct Worker {
+    shift: Arc<Shift>,
+    engine: EngineThread,
+}
+
+impl Worker {
+    /// A worker set up by the `STEADFAST_*` and `AWS_*` variables.
+    pub async fn from_env<S>(app: App<S>) -> Result<Self> {
+        Self::new(app, Settings::from_env()?).await
+    }
+
+    /// Checks the settings, queues, table and permissions. An error says what to change.
+    pub async fn new<S>(app: App<S>, settings: Settings) -> Result<Self> {
+        let engine = EngineThread::start()?;
+        let (registry, runtime) = (app.registry, engine.runtime.clone());
+        // Connections belong to the runtime that opens them, so even these first calls go from there.
+        let shift = engine.runtime.on_engine(async move {
+            settings.routes()?.require_some()?;
+            Shift::prepare(registry, &settings, settings.connect().await?, runtime).await
+        });
+        Ok(Self { shift: shift.await?, engine })
+    }
+
+    /// Runs until SIGTERM or SIGINT, then shuts down gracefully. A second signal hurries that.
+    pub async fn run(self) -> Result<()> {
+        let shift = self.shift.clone();
+        let served = self.engine.runtime.on_engine(async move {
+            let mut signals = Signals::listen().map_err(|error| {
+                Error::unavailable(format!("cannot listen for signals: {error}"))
+            })?;
+            let obey = async {
+                signals.next().await;
+                shift.stop();
+                signals.next().await;
+                shift.hurry();
+                std::future::pending::<()>().await;
+            };
+            unless(obey, shift.clone().serve()).await.unwrap_or(Ok(()))
+        });
+        served.await
+    }
+
+    /// Runs until `stop` returns, then shuts down gracefully. It leaves signals to you.
+    ///
+    /// Dropping this future instead is like a crash: nothing is lost, but running jobs start again.
+    pub async fn run_until(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let obey = async {
+            stop.await;
+            self.shift.stop();
+            std::future::pending::<()>().await;
+        };
+        unless(obey, self.engine.runtime.on_engine(self.shift.clone().serve()))
+            .await
+            .unwrap_or(Ok(()))
+    }
+}
+
+#[cfg(unix)]
+struct Signals([tokio::signal::unix::Signal; 2]);
+
+#[cfg(unix)]
+impl Signals {
+    fn listen() -> std::io::Result<Self> {
+        use tokio::signal::unix::{SignalKind, signal};
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        unless(terminate.recv(), interrupt.recv()).await;
+    }
+}
+
+#[cfg(windows)]
+struct Signals(tokio::signal::windows::CtrlC);
+
+#[cfg(windows)]
+impl Signals {
+    fn listen() -> std::io::Result<Self> {
+        tokio::signal::windows::ctrl_c().map(Self)
+    }
+
+    async fn next(&mut self) {
+        self.0.recv().await;
+    }
+}

@@ -1,0 +1,146 @@
+//! A worker's life from its first poll to its last delete.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::pool::Pool;
+use crate::app::Registry;
+use crate::base::{Error, Result, Runtime, unless};
+use crate::executor::{Executor, Window};
+use crate::settings::{Backend, Settings};
+
+const PAUSE_CHECK: Duration = Duration::from_secs(3);
+const RELAY_INTERVAL: Duration = Duration::from_secs(1);
+/// For releasing cancelled jobs and flushing deletes. With the default timeout it fits ECS's 30 s.
+const FLUSH_TIME: Duration = Duration::from_secs(7);
+
+pub(crate) struct Shift {
+    pub executor: Arc<Executor>,
+    pools: Vec<Arc<Pool>>,
+    window: Window,
+    shutdown_timeout: Duration,
+    abandon_polls: CancellationToken,
+}
+
+impl Shift {
+    pub async fn prepare(
+        registry: Registry,
+        settings: &Settings,
+        backend: Backend,
+        runtime: Arc<Runtime>,
+    ) -> Result<Arc<Self>> {
+        let executor = Executor::start(registry, settings, backend, runtime).await?;
+        let (window, abandon_polls) = (Window::default(), CancellationToken::new());
+        let mut pools = Vec::new();
+        for route in executor.routes.0.iter().filter(|route| route.concurrency > 0) {
+            pools.push(Pool::new(
+                executor.clone(),
+                executor.open(route).await?,
+                window.clone(),
+                abandon_polls.clone(),
+            ));
+        }
+        if pools.is_empty() {
+            return Err(Error::invalid("STEADFAST_CONCURRENCY must be at least 1 for some queue"));
+        }
+        Ok(Arc::new(Self {
+            executor,
+            pools,
+            window,
+            shutdown_timeout: settings.shutdown_timeout,
+            abandon_polls,
+        }))
+    }
+
+    /// Begins a graceful shutdown.
+    pub fn stop(&self) {
+        self.window.stopping.cancel();
+    }
+
+    /// Like [`Shift::stop`], but does not wait for open polls.
+    pub fn stop_without_polls(&self) {
+        self.stop();
+        self.abandon_polls.cancel();
+    }
+
+    /// Cancels running jobs now as well.
+    pub fn hurry(&self) {
+        self.stop_without_polls();
+        self.window.cancelling.cancel();
+    }
+
+    /// Returns when the shutdown is complete.
+    pub async fn serve(self: Arc<Self>) -> Result<()> {
+        for pool in &self.pools {
+            tracing::info!(
+                queue = &*pool.source.name,
+                concurrency = pool.source.concurrency,
+                "polling"
+            );
+        }
+        let pools = self.pools.iter().map(|pool| async {
+            let result = pool.clone().serve().await;
+            self.stop();
+            result
+        });
+        let chores = async {
+            let chores = futures_util::future::join(self.follow_pauses(), self.relay_outbox());
+            unless(self.window.stopping.cancelled(), chores).await;
+            self.wind_down().await;
+        };
+        match unless(chores, join_all(pools.collect::<Vec<_>>())).await {
+            Some(results) => results.into_iter().collect::<Result<()>>()?,
+            None => tracing::warn!(
+                "some work could not be settled in time; its messages will be delivered again"
+            ),
+        }
+        tracing::info!("stopped");
+        Ok(())
+    }
+
+    /// Returns when there is no more time to wait for the pools.
+    async fn wind_down(&self) {
+        tracing::info!(timeout = ?self.shutdown_timeout, "stopping: running jobs may finish, and open polls must return");
+        let polls_closed =
+            join_all(self.pools.iter().map(|pool| pool.polls_closed()).collect::<Vec<_>>());
+        unless(self.window.cancelling.cancelled(), sleep(self.shutdown_timeout)).await;
+        self.window.cancelling.cancel();
+        polls_closed.await;
+        sleep(FLUSH_TIME).await;
+    }
+
+    async fn follow_pauses(&self) {
+        loop {
+            sleep(PAUSE_CHECK).await;
+            for pool in &self.pools {
+                // Polling stops with the ledger, so an idle worker takes no job that it cannot claim.
+                if let Err(error) =
+                    self.executor.ledger().insist(|| self.executor.read_pauses(&pool.source)).await
+                {
+                    tracing::warn!(%error, "could not check for pauses");
+                }
+            }
+        }
+    }
+
+    async fn relay_outbox(&self) {
+        if !self.executor.registry.relays_outbox {
+            return;
+        }
+        loop {
+            // Jitter keeps workers from all sending the same entries.
+            let pause = match self.executor.services.producer.relay_outbox().await {
+                Ok(_) => RELAY_INTERVAL,
+                Err(error) => {
+                    tracing::warn!(%error, "could not relay all of the outbox");
+                    RELAY_INTERVAL * 5
+                }
+            };
+            sleep(pause.mul_f64(0.5 + self.executor.runtime().fraction())).await;
+        }
+    }
+}
