@@ -1,1 +1,101 @@
-//! Runs an app on AWS Lambda.
+//! Runs an app on AWS Lambda, behind an SQS event source mapping.
+//!
+//! Finished messages are deleted by steadfast itself. If any must stay, for a retry or for want of
+//! time, the invocation fails, which is safe under any mapping. With
+//! [`Settings::partial_batches`] it reports them instead.
+//!
+//! The event `{"steadfast": "relay_outbox"}` [relays the outbox](crate::Producer::relay_outbox).
+
+pub(crate) mod batch;
+mod event;
+mod function;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lambda_events::sqs::SqsBatchResponse;
+use lambda_runtime::{Diagnostic, LambdaEvent, service_fn};
+use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
+
+use self::batch::Invocation;
+use self::event::Payload;
+use self::function::Function;
+use crate::app::App;
+use crate::base::{EngineThread, Error, Result, Runtime, Timestamp, unless};
+use crate::executor::Executor;
+use crate::settings::Settings;
+
+/// Lambda sets these, and its runtime library panics without them.
+const LAMBDAS_VARIABLES: [&str; 4] = [
+    "AWS_LAMBDA_RUNTIME_API",
+    "AWS_LAMBDA_FUNCTION_NAME",
+    "AWS_LAMBDA_FUNCTION_MEMORY_SIZE",
+    "AWS_LAMBDA_FUNCTION_VERSION",
+];
+/// Time to say why an invocation is about to be killed.
+const LAST_WORDS: Duration = Duration::from_millis(100);
+
+/// Serves invocations for ever, set up by the `STEADFAST_*` and `AWS_*` variables.
+///
+/// `STEADFAST_QUEUE` is needed only to send jobs, since each event names its own queue.
+pub async fn run<S>(app: App<S>) -> Result<()> {
+    run_with(app, Settings::from_env()?).await
+}
+
+/// Like [`run`], with your settings.
+pub async fn run_with<S>(app: App<S>, settings: Settings) -> Result<()> {
+    if let Some(name) = LAMBDAS_VARIABLES.iter().find(|name| std::env::var_os(name).is_none()) {
+        return Err(Error::invalid(format!(
+            "{name} is not set, so this is not Lambda; anywhere else, run a `Worker`"
+        )));
+    }
+    let (engine, partial_batches) = (EngineThread::start()?, settings.partial_batches);
+    let (registry, runtime) = (app.registry, engine.runtime.clone());
+    let function = engine.runtime.on_engine(async move {
+        let backend = settings.connect().await?;
+        let executor = Executor::start(registry, &settings, backend, runtime).await?;
+        Ok(Arc::new(Function::new(executor, settings)))
+    });
+    let function = function.await?;
+    let handler = service_fn(|event| invoke(&engine.runtime, &function, event, partial_batches));
+    let served = lambda_runtime::run(handler).await;
+    served.map_err(|error| Error::unavailable(format!("Lambda's runtime API failed: {error}")))
+}
+
+async fn invoke(
+    runtime: &Runtime,
+    function: &Arc<Function>,
+    LambdaEvent { payload, context }: LambdaEvent<Payload>,
+    partial_batches: bool,
+) -> Result<SqsBatchResponse, Diagnostic> {
+    let (began, now, function) = (Instant::now(), runtime.now(), function.clone());
+    let time_left = now.until(Timestamp::default() + Duration::from_millis(context.deadline));
+    let invocation = Invocation { began, killed_at: began + time_left };
+    let handled = async move {
+        let mut work = std::pin::pin!(function.handle(payload.into_event(now)?, invocation));
+        let too_late = sleep_until(began + time_left.saturating_sub(LAST_WORDS));
+        if let Some(result) = unless(too_late, &mut work).await {
+            return result;
+        }
+        tracing::error!(
+            "a handler will not stop or AWS does not answer, so the invocation will time out; \
+             what has not finished will be delivered again"
+        );
+        work.await
+    };
+    let handled = runtime.on_engine(handled.in_current_span()).await;
+    let failure = |kind: &str, error_message| Diagnostic { error_type: kind.into(), error_message };
+    match handled {
+        Ok(unfinished) if unfinished.is_empty() || partial_batches => Ok(event::report(unfinished)),
+        Ok(unfinished) => Err(failure(
+            "Steadfast.Unfinished",
+            format!(
+                "{} of the messages must stay in the queue; to report that without failing, give the \
+                 mapping ReportBatchItemFailures and set STEADFAST_PARTIAL_BATCHES=true",
+                unfinished.len()
+            ),
+        )),
+        Err(error) => Err(failure("Steadfast.Failed", error.to_string())),
+    }
+}

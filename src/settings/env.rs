@@ -39,6 +39,21 @@ impl Settings {
         if let Some(timeout) = get("STEADFAST_SHUTDOWN_TIMEOUT") {
             settings = settings.shutdown_timeout(timeout.duration()?);
         }
+        if let Some(http) = get("STEADFAST_HTTP") {
+            let wrong = |_| http.expected("an IP address and a port, such as `127.0.0.1:9090`");
+            settings = settings.http(http.value.parse().map_err(wrong)?);
+        }
+        if let Some(namespace) = get("STEADFAST_CLOUDWATCH_NAMESPACE") {
+            settings = settings.cloudwatch_namespace(namespace.value);
+        }
+        if let Some(spell) = get("STEADFAST_TASK_PROTECTION") {
+            settings = settings.task_protection(spell.duration()?);
+        }
+        #[cfg(feature = "lambda")]
+        if let Some(partial) = get("STEADFAST_PARTIAL_BATCHES") {
+            let wrong = |_| partial.expected("`true` or `false`");
+            settings = settings.partial_batches(partial.value.parse().map_err(wrong)?);
+        }
         if let Some(buckets) = get("STEADFAST_PAYLOAD_BUCKET") {
             settings.payload_buckets =
                 entries(&buckets.value).map(|(_, bucket)| bucket.to_owned()).collect();

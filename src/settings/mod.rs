@@ -5,6 +5,7 @@ mod env;
 mod routes;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 pub(crate) use backend::Backend;
@@ -25,6 +26,11 @@ pub struct Settings {
     pool_sizes: BTreeMap<String, usize>,
     pub(crate) lease: Duration,
     pub(crate) shutdown_timeout: Duration,
+    pub(crate) http: Option<SocketAddr>,
+    pub(crate) cloudwatch_namespace: Option<String>,
+    pub(crate) task_protection: Option<Duration>,
+    #[cfg(feature = "lambda")]
+    pub(crate) partial_batches: bool,
     payload_buckets: Vec<String>,
     payload_limit: usize,
     sqs: Option<aws_sdk_sqs::Client>,
@@ -42,6 +48,11 @@ impl Default for Settings {
             pool_sizes: BTreeMap::new(),
             lease: Duration::from_secs(30),
             shutdown_timeout: Duration::from_secs(20),
+            http: None,
+            cloudwatch_namespace: None,
+            task_protection: None,
+            #[cfg(feature = "lambda")]
+            partial_batches: false,
             payload_buckets: Vec::new(),
             payload_limit: 32 << 20,
             sqs: None,
@@ -99,6 +110,34 @@ impl Settings {
     /// How long running jobs get to finish at shutdown. The default is 20 seconds.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
         self.shutdown_timeout = timeout.min(crate::base::FAR_FUTURE);
+        self
+    }
+
+    /// Makes a worker serve `/healthz` and `/metrics` at `address`.
+    pub fn http(mut self, address: SocketAddr) -> Self {
+        self.http = Some(address);
+        self
+    }
+
+    /// Prints metrics to standard output in CloudWatch's embedded format, under `namespace`.
+    pub fn cloudwatch_namespace(mut self, namespace: impl Into<String>) -> Self {
+        self.cloudwatch_namespace = Some(namespace.into());
+        self
+    }
+
+    /// Keeps ECS from stopping the task during a job whose timeout is longer than the
+    /// [`shutdown_timeout`](Self::shutdown_timeout). So that a deploy can finish, a task that has been
+    /// protected for `spell` takes no more jobs until it has been idle and unprotected for a moment.
+    pub fn task_protection(mut self, spell: Duration) -> Self {
+        self.task_protection = Some(spell.min(crate::base::FAR_FUTURE));
+        self
+    }
+
+    /// Promises that every mapping of the Lambda function has `ReportBatchItemFailures`, so that a
+    /// job that must wait need not fail its invocation. If that is untrue, such jobs are lost.
+    #[cfg(feature = "lambda")]
+    pub fn partial_batches(mut self, honoured: bool) -> Self {
+        self.partial_batches = honoured;
         self
     }
 

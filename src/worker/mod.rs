@@ -5,6 +5,8 @@ mod shift;
 
 use std::sync::Arc;
 
+#[cfg(feature = "lambda")]
+pub(crate) use shift::PAUSE_CHECK;
 pub(crate) use shift::Shift;
 
 use crate::app::App;

@@ -13,7 +13,7 @@ use crate::base::{Error, Result, Runtime, unless};
 use crate::executor::{Executor, Window};
 use crate::settings::{Backend, Settings};
 
-const PAUSE_CHECK: Duration = Duration::from_secs(3);
+pub(crate) const PAUSE_CHECK: Duration = Duration::from_secs(3);
 const RELAY_INTERVAL: Duration = Duration::from_secs(1);
 /// For releasing cancelled jobs and flushing deletes. With the default timeout it fits ECS's 30 s.
 const FLUSH_TIME: Duration = Duration::from_secs(7);
