@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::Context;
 use super::context::result_json;
-use crate::job::JobError;
+use crate::job::{Class, JobError, Verdict};
 use crate::ledger::{Write, Written};
 use crate::message::check_name;
 
@@ -39,7 +39,7 @@ impl<S> Context<S> {
     /// shutdown leaves its outcome unknown, the job is parked in the inbox and the step is not repeated.
     ///
     /// An error from `step` says that the effect did not happen, so it may be tried again. When the
-    /// step cannot tell, as after a network timeout, return [`JobError::dead`].
+    /// step cannot tell, as after a network timeout, return [`JobError::dead`] to park the job.
     pub async fn step_at_most_once<T, F>(
         &self,
         name: &str,
@@ -64,6 +64,10 @@ impl<S> Context<S> {
                 Ok(write) => return self.record(write).await.map(|()| result),
                 Err(unstorable) => return Err(unstorable),
             },
+            // The mark stays, so that not even a crash right now can repeat the step.
+            Err(error) if matches!(error.class(), Some(Class(Verdict::Dead(_)))) => {
+                return Err(JobError::unknown_outcome(error));
+            }
             Err(error) => error,
         };
         self.record(owner.abandon_step(name)).await?;

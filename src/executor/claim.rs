@@ -1,4 +1,4 @@
-//! Taking a job's lock and its record.
+//! Taking a job's record.
 
 use tokio::sync::{RwLockReadGuard, RwLockWriteGuard};
 use tokio::time::Instant;
@@ -11,7 +11,6 @@ use crate::base::{Error, Result, unless};
 use crate::job::{Reason, Tally};
 use crate::ledger::transition::{Claimant, Move, Standing, next_move};
 use crate::ledger::{Owner, Record, Steps, Written};
-use crate::message::RecordId;
 
 /// From this many crashes on, a job runs alone in its process.
 const CRASHES_TO_RUN_ALONE: u32 = 2;
@@ -149,7 +148,7 @@ impl Executor {
     }
 
     /// Waits out a ledger outage, but not a shutdown. A request under way always gets its answer.
-    async fn unless_stopped<Request>(
+    pub(super) async fn unless_stopped<Request>(
         &self,
         task: &Task<'_>,
         window: &Window,
@@ -175,46 +174,11 @@ impl Executor {
     }
 
     /// A lease is timed from the first send, so after a slow start it is renewed before use.
-    async fn keep(&self, owner: Owner, first_sent: Instant) -> Leased {
+    pub(super) async fn keep(&self, owner: Owner, first_sent: Instant) -> Leased {
         let lease = self.keeper.keep(owner, first_sent);
         if lease.is_half_spent() {
             let _ = self.keeper.renew(&lease).await;
         }
         lease
-    }
-
-    pub(super) async fn take_lock(
-        &self,
-        task: &Task<'_>,
-        window: &Window,
-    ) -> Result<Option<Leased>, Disposition> {
-        let Some(name) = &task.lock else { return Ok(None) };
-        let owner = Owner {
-            id: RecordId::of("lock", &self.registry.name, name),
-            token: self.runtime().token(),
-        };
-        let first_sent = Instant::now();
-        let is_ours = match self
-            .unless_stopped(task, window, || {
-                self.ledger().write(owner.lock(self.now(), self.lease))
-            })
-            .await?
-        {
-            Written::Applied(_) => true,
-            Written::Refused(holder) => owner.holds(holder.as_ref()),
-        };
-        match is_ours {
-            true => Ok(Some(self.keep(owner, first_sent).await)),
-            false => Err(self.step_aside(task.held)),
-        }
-    }
-
-    /// One try: a lock that is not released lapses with its lease.
-    pub(super) async fn release_lock(&self, lock: Leased) {
-        let unlock = lock.owner.unlock();
-        drop(lock);
-        if let Err(error) = self.ledger().write(unlock).await {
-            tracing::warn!(%error, "could not release a lock; it will lapse");
-        }
     }
 }

@@ -31,8 +31,8 @@ impl Executor {
         held: &'a Held,
     ) -> Result<Vec<(Task<'a>, Start)>, Disposition> {
         let whole = Incoming::new(held.delivery.clone(), held.source.name.clone());
-        let marker = Marker::of(&held.delivery.message);
-        let run_at = match whole.run_at() {
+        let (messages, marker) = (whole.unwrap_envelopes(), Marker::of(&held.delivery.message));
+        let run_at = match messages.first().map_or(Ok(None), Incoming::run_at) {
             Ok(run_at) => run_at.unwrap_or_default(),
             Err(cause) => {
                 return Err(self.bury(held, Casualty::new(Reason::Undecodable, cause)).await);
@@ -44,7 +44,7 @@ impl Executor {
             return Err(Disposition::Postpone(run_at));
         }
         let due_at = run_at.max(held.delivery.origin().1);
-        let messages = match self.unpack(whole).await {
+        let messages = match self.download(messages).await {
             Ok(messages) => messages,
             Err(error) if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Missing) => {
                 return Err(self
@@ -91,8 +91,7 @@ impl Executor {
     }
 
     /// A pointer to S3 may be the whole body, or may be inside an SNS envelope.
-    async fn unpack(&self, whole: Incoming) -> Result<Vec<Incoming>> {
-        let mut messages = whole.unwrap_envelopes();
+    async fn download(&self, mut messages: Vec<Incoming>) -> Result<Vec<Incoming>> {
         let Some(pointer) = messages.first().and_then(|message| Pointer::parse(message.payload()))
         else {
             return Ok(messages);

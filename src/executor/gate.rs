@@ -10,6 +10,7 @@ use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
 use super::breaker::{Circuit, Ticket};
 use super::decode::Task;
+use super::lock::Turn;
 use super::rate::Limiter;
 use super::{Disposition, Executor, Held, Window};
 use crate::app::Registry;
@@ -30,6 +31,7 @@ pub(super) struct Gate {
 #[derive(Default)]
 pub(super) struct Pass<'a> {
     _slot: Option<SemaphorePermit<'a>>,
+    turn_for_lock: Option<Turn<'a>>,
     pub ticket: Option<Ticket<'a>>,
 }
 
@@ -88,7 +90,9 @@ impl Gate {
             // The breaker may have opened during the wait for the rate limit.
             match self.circuit.as_ref().map(Circuit::admit) {
                 Some(None) => {}
-                ticket => return Pass { _slot: slot, ticket: ticket.flatten() },
+                ticket => {
+                    return Pass { _slot: slot, turn_for_lock: None, ticket: ticket.flatten() };
+                }
             }
         }
     }
@@ -111,8 +115,9 @@ impl Executor {
             }
         };
         may_start()?;
+        let turn_for_lock = self.line_up_for_lock(task).await?;
         if !gate.may_wait() {
-            return Ok(Pass::default());
+            return Ok(Pass { turn_for_lock, ..Pass::default() });
         }
         // Waiting in the slot holds polling back, which spends no receives.
         let mut passing = Box::pin(gate.pass(self));
@@ -125,7 +130,9 @@ impl Executor {
             pass = unless(select(stopping, too_long), passing).await;
         }
         may_start()?;
-        pass.ok_or_else(|| self.step_aside(task.held))
+        let mut pass = pass.ok_or_else(|| self.step_aside(task.held))?;
+        pass.turn_for_lock = turn_for_lock;
+        Ok(pass)
     }
 
     /// Sends a message back for a while: about a second at first, up to a minute as it keeps returning.

@@ -1,6 +1,6 @@
 //! Takes one delivery from receipt to its end. Workers, Lambda and tests all run this.
 //!
-//! A delivery goes through `decode`, `gate`, `claim`, `attempt`, `settle` and `dispose`, in that
+//! A delivery goes through `decode`, `gate`, `lock`, `claim`, `attempt`, `settle` and `dispose`, in that
 //! order, while `keeper` keeps its message hidden and its leases alive.
 
 mod attempt;
@@ -10,6 +10,7 @@ mod decode;
 mod dispose;
 mod gate;
 mod keeper;
+mod lock;
 mod rate;
 mod report;
 mod settle;
@@ -46,6 +47,7 @@ pub(crate) struct Executor {
     keeper: Arc<Keeper>,
     /// One for each of the registry's jobs.
     gates: Vec<Gate>,
+    lines: lock::Lines,
     /// Shared by ordinary jobs; held alone by one that keeps crashing workers.
     process: RwLock<()>,
 }

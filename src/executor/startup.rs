@@ -42,6 +42,7 @@ impl Executor {
             lease,
             keeper,
             gates,
+            lines: Default::default(),
             process: RwLock::new(()),
         };
         executor.patiently(|| executor.check_table()).await?;

@@ -80,8 +80,8 @@ impl JobError {
         Self::new(Class::from_http(status, retry_after), format!("HTTP status {status}"))
     }
 
-    pub(crate) fn unknown_outcome(message: String) -> Self {
-        Self::new(Class(Verdict::Dead(Reason::UnknownOutcome)), message)
+    pub(crate) fn unknown_outcome(error: impl Into<JobError>) -> Self {
+        Self::new(Class(Verdict::Dead(Reason::UnknownOutcome)), error)
     }
 
     /// The first `E` among this error and its sources.

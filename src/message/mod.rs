@@ -100,6 +100,8 @@ pub(crate) struct Delivery {
     pub receipt: String,
     pub receive_count: u32,
     pub sent_at: Timestamp,
+    /// The name of the queue whose redrive policy moved it here.
+    pub moved_from: Option<String>,
     pub message: Message,
 }
 

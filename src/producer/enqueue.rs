@@ -17,8 +17,6 @@ pub struct Enqueue {
     key: Option<String>,
     /// Identifies a job that has no key. Random unless set.
     pub(crate) identity: Option<String>,
-    /// Whether the job's type has had its say on the key.
-    is_typed: bool,
     pub(crate) message: Message,
     due: Option<Due>,
     fault: Option<Error>,
@@ -41,7 +39,6 @@ impl Enqueue {
     pub fn new<J: Job>(job: &J) -> Self {
         let mut enqueue = Self::json(job).job(J::NAME).queue(J::QUEUE);
         (enqueue.key, enqueue.message.group) = (job.key(), job.group());
-        enqueue.is_typed = true;
         enqueue
     }
 
@@ -63,7 +60,6 @@ impl Enqueue {
             job: None,
             key: None,
             identity: None,
-            is_typed: false,
             message,
             due: None,
             fault: None,
@@ -131,7 +127,7 @@ impl Enqueue {
 
     /// The message, with steadfast's attributes.
     pub(super) fn into_message(self, fifo: bool, unique: &str, now: Timestamp) -> Result<Message> {
-        let Self { job, key, identity, is_typed, mut message, due, fault, .. } = self;
+        let Self { job, key, identity, mut message, due, fault, .. } = self;
         let identity = identity.as_deref().unwrap_or(unique);
         fault.map_or(Ok(()), Err)?;
         if let Some(job) = job {
@@ -141,9 +137,7 @@ impl Enqueue {
         match key.as_deref() {
             Some("") => return Err(Error::invalid("the job's key is empty")),
             Some(key) => message.set(attribute::KEY, Key::new(key).as_str()),
-            None if is_typed => message.set(attribute::KEY, identity),
-            // Not `steadfast.key`, which would overrule a key that the handler finds in the payload.
-            None => message.set(attribute::ORIGIN, format!("{identity}@{}", now.millis())),
+            None => {}
         }
         let run_at = due.map(|due| match due {
             Due::At(time) => time,
@@ -156,6 +150,11 @@ impl Enqueue {
                 ));
             }
             message.set(attribute::RUN_AT, run_at.to_string());
+        }
+        // A made-up `steadfast.key` would overrule a key that the handler finds in the payload. A
+        // scheduled job takes the attribute now so that a worker has room to send it afresh.
+        if key.is_none() || message.attribute(attribute::RUN_AT).is_some() {
+            message.set(attribute::ORIGIN, format!("{identity}@{}", now.millis()));
         }
         if fifo && message.group.is_none() {
             return Err(Error::invalid("a FIFO queue needs a group; give the job one"));

@@ -193,8 +193,9 @@ impl State {
                 received.push(stored.delivery.clone());
             }
         }
-        let moved: Vec<_> =
+        let mut moved: Vec<_> =
             overdue.iter().filter_map(|number| queue.messages.remove_entry(number)).collect();
+        moved.iter_mut().for_each(|(_, stored)| stored.delivery.moved_from = Some(url.to_owned()));
         if let Some(redrive) = redrive {
             self.queue(&redrive.dead_letters.name, now)?.messages.extend(moved);
         }

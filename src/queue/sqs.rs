@@ -71,6 +71,7 @@ impl Queues for Sqs {
             System::SentTimestamp,
             System::MessageGroupId,
             System::AwsTraceHeader,
+            System::DeadLetterQueueSourceArn,
         ];
         let request = self
             .0
@@ -174,6 +175,9 @@ fn delivery(received: types::Message) -> Option<Delivery> {
             .and_then(|count| count.parse().ok())
             .unwrap_or(1),
         sent_at: sent_at.map_or_else(|| SystemTime::now().into(), Timestamp::from),
+        moved_from: system
+            .remove(&System::DeadLetterQueueSourceArn)
+            .and_then(|arn| Some(Address::parse(&arn).ok()?.name)),
         message: Message {
             body: received.body.unwrap_or_default(),
             attributes: attributes.collect(),
