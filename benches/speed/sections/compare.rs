@@ -1,0 +1,126 @@
+//! steadfast beside its nearest peer and beside the SDK alone.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context as _, Result, ensure};
+
+use super::ENDLESS;
+use crate::Role;
+use crate::process::Core;
+use crate::report::{header, median};
+use crate::rig::{QUEUE, Rig, Server, Span, TABLE};
+use crate::server::Tally;
+use crate::worker::Jobs;
+
+const IN_FLIGHT: usize = 200;
+const ROUNDS: usize = 3;
+/// Node is slower until its compiler has seen some thousands of jobs.
+const WARM_UP_JOBS: u64 = 5_000;
+const MEASURED: Duration = Duration::from_secs(5);
+
+enum Client {
+    Steadfast,
+    Peer(PathBuf),
+    BareLoop,
+}
+
+struct Run {
+    span: Span,
+    peak_megabytes: f64,
+}
+
+pub fn compare() -> Result<()> {
+    let peer = Client::Peer(install_peer()?);
+    let node = Command::new("node").arg("--version").output().context("cannot run `node`")?;
+    let node = String::from_utf8(node.stdout)?;
+    let mut clients = [
+        ("steadfast".into(), Client::Steadfast),
+        (format!("sqs-consumer with Powertools idempotency (Node {})", node.trim()), peer),
+        ("Bare Rust SDK loop, batched in tens".into(), Client::BareLoop),
+    ]
+    .map(|(name, client)| (name, client, Vec::new()));
+    // In turns, so that a change in the machine's load falls on all alike.
+    for _ in 0..ROUNDS {
+        for (name, client, runs) in &mut clients {
+            runs.push(client.measure().with_context(|| name.clone())?);
+        }
+    }
+    header(&[
+        "Client",
+        "CPU µs per job",
+        "SQS requests per job",
+        "All requests per job",
+        "Peak RSS",
+    ]);
+    let [ours, peer, bare] = clients.map(|(name, _, runs)| {
+        let per_job = |amount: fn(&Span) -> f64| {
+            median(runs.iter().map(|run| run.span.per_job(amount(&run.span))))
+        };
+        let micros = per_job(|span| span.cpu_seconds * 1e6);
+        println!(
+            "| {name} | {micros:.1} | {:.2} | {:.2} | {:.0} MB |",
+            per_job(|span| span.count(|tally| tally.sqs_requests)),
+            per_job(|span| span.count(Tally::requests)),
+            median(runs.iter().map(|run| run.peak_megabytes))
+        );
+        micros
+    });
+    println!(
+        "\nsteadfast does {:.0} jobs per CPU second: {:.1} times the peer's, and {:.0}% of the bare loop's.",
+        1e6 / ours,
+        peer / ours,
+        100.0 * bare / ours
+    );
+    Ok(())
+}
+
+impl Client {
+    fn measure(&self) -> Result<Run> {
+        let server = Server::start(Duration::ZERO)?;
+        let queue_url = server.queue_url();
+        let command = match self {
+            Self::Steadfast => {
+                Core::Client.playing(&Role::Worker(Jobs::Empty { slots: IN_FLIGHT }))?
+            }
+            Self::BareLoop => {
+                Core::Client.playing(&Role::BareLoop { queue_url, in_flight: IN_FLIGHT })?
+            }
+            Self::Peer(script) => {
+                let mut node = Core::Client.command("node")?;
+                node.arg(script).args([&queue_url, TABLE, &IN_FLIGHT.to_string()]);
+                node
+            }
+        };
+        let mut rig = Rig::start(server, command)?;
+        rig.stock(QUEUE, ENDLESS, None)?;
+        rig.wait_for("the warm-up", |tally| tally.deletes >= WARM_UP_JOBS)?;
+        let span = rig.watch(MEASURED)?;
+        rig.drain(QUEUE)?;
+        Ok(Run { span, peak_megabytes: rig.client.peak_megabytes()? })
+    }
+}
+
+/// Installs the peer in the user's cache, and gives its script's path.
+fn install_peer() -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let cache =
+        cache.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?;
+    let home = cache.join("steadfast/speed-peer");
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/speed/peer");
+    fs::create_dir_all(&home)?;
+    for file in ["package.json", "package-lock.json", "consumer.js"] {
+        fs::copy(source.join(file), home.join(file))?;
+    }
+    let (lock, installed) = (fs::read(home.join("package-lock.json"))?, home.join("installed"));
+    if fs::read(&installed).ok().as_ref() != Some(&lock) {
+        let mut npm = Command::new("npm");
+        npm.args(["ci", "--ignore-scripts", "--no-audit", "--no-fund"]).current_dir(&home);
+        let status = npm.stdout(std::io::stderr()).status().context("cannot run `npm`")?;
+        ensure!(status.success(), "`npm ci` failed in {}", home.display());
+        fs::write(installed, lock)?;
+    }
+    Ok(home.join("consumer.js"))
+}
