@@ -60,6 +60,7 @@ fn delivery(record: SqsMessage, now: Timestamp) -> Option<Delivery> {
         receipt: record.receipt_handle?,
         receive_count: receive_count.unwrap_or(1),
         sent_at: sent_at.map_or(now, Timestamp::from),
+        moved_from: None,
         message: Message {
             body: record.body.unwrap_or_default(),
             attributes: attributes.collect(),
