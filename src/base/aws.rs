@@ -33,7 +33,9 @@ where
 }
 
 pub(crate) fn count_error(action: &'static str) {
-    metrics::counter!("steadfast_aws_errors_total", "action" => action).increment(1);
+    super::measure::record(|| {
+        metrics::counter!("steadfast_aws_errors_total", "action" => action).increment(1)
+    });
 }
 
 pub(crate) fn refusal(action: &str, code: &str, message: Option<&str>) -> Error {

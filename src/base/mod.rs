@@ -3,6 +3,7 @@
 pub(crate) mod aws;
 pub(crate) mod batch;
 mod error;
+pub(crate) mod measure;
 mod runtime;
 pub(crate) mod text;
 mod time;

@@ -4,7 +4,7 @@ mod doctor;
 mod inbox;
 mod options;
 mod send;
-mod setup;
+pub(crate) mod setup;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -98,19 +98,27 @@ async fn create_unless(
 }
 
 async fn set_up_table(dynamodb: &aws_sdk_dynamodb::Client, name: &str) -> anyhow::Result<()> {
-    let status = || async {
-        let described = call(
-            "dynamodb:DescribeTable",
-            DEADLINE,
-            dynamodb.describe_table().table_name(name).send(),
-        )
-        .await;
-        found(described).map(|output| output?.table?.table_status)
-    };
-    if status().await?.is_some() {
-        report(false, "table", name);
-        return Ok(());
+    let is_missing = table_status(dynamodb, name).await?.is_none();
+    if is_missing {
+        create_table(dynamodb, name).await?;
     }
+    report(is_missing, "table", name);
+    Ok(())
+}
+
+async fn table_status(
+    dynamodb: &aws_sdk_dynamodb::Client,
+    name: &str,
+) -> Result<Option<TableStatus>> {
+    let request = dynamodb.describe_table().table_name(name);
+    let described = found(call("dynamodb:DescribeTable", DEADLINE, request.send()).await)?;
+    Ok(described.and_then(|output| output.table?.table_status))
+}
+
+pub(crate) async fn create_table(
+    dynamodb: &aws_sdk_dynamodb::Client,
+    name: &str,
+) -> anyhow::Result<()> {
     let attribute = |name, kind| {
         AttributeDefinition::builder().attribute_name(name).attribute_type(kind).build()
     };
@@ -134,7 +142,7 @@ async fn set_up_table(dynamodb: &aws_sdk_dynamodb::Client, name: &str) -> anyhow
         .global_secondary_indexes(index.build()?);
     call("dynamodb:CreateTable", DEADLINE * 3, request.send()).await?;
     let active = async {
-        while status().await? != Some(TableStatus::Active) {
+        while table_status(dynamodb, name).await? != Some(TableStatus::Active) {
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
         anyhow::Ok(())
@@ -146,6 +154,5 @@ async fn set_up_table(dynamodb: &aws_sdk_dynamodb::Client, name: &str) -> anyhow
         TimeToLiveSpecification::builder().attribute_name(field::TTL).enabled(true).build()?;
     let request = dynamodb.update_time_to_live().table_name(name).time_to_live_specification(ttl);
     call("dynamodb:UpdateTimeToLive", DEADLINE, request.send()).await?;
-    report(true, "table", name);
     Ok(())
 }

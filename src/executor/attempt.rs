@@ -1,6 +1,7 @@
 //! Running the handler, and stopping it in time.
 
 use std::panic::AssertUnwindSafe;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -39,7 +40,7 @@ impl Executor {
         if let Some((reason, cause)) = policy.bars_start(&claim.tally, now) {
             return Stop::Barred(reason, cause);
         }
-        if window.stopping.is_cancelled()
+        if !window.still_admits(policy.timeout)
             || !claim.lease.is_safe()
             || lock.is_some_and(|lock| !lock.is_safe())
         {
@@ -89,8 +90,7 @@ impl Executor {
             None => {
                 drop(cancel);
                 run.attempt.stopping.cancel();
-                // A handler that is blocking its thread runs on, so the lease is kept until it stops.
-                stopped.await
+                self.wait_for_cancelled(stopped).await
             }
         };
         report::ran_for(task, started.elapsed());
@@ -101,5 +101,17 @@ impl Executor {
             Ok(Some(Err(panic))) => Stop::Failed(Panicked(panic_message(&*panic)).into()),
             Ok(None) | Err(_) => interruption,
         }
+    }
+
+    /// A handler that is blocking its thread runs on, so the lease is kept until it stops.
+    async fn wait_for_cancelled<F: Future + Unpin>(&self, mut stopped: F) -> F::Output {
+        if let Ok(outcome) = tokio::time::timeout(self.lease, &mut stopped).await {
+            return outcome;
+        }
+        tracing::error!("the handler was cancelled but has not stopped; it is blocking its thread");
+        self.stuck_handlers.fetch_add(1, Ordering::Relaxed);
+        let outcome = stopped.await;
+        self.stuck_handlers.fetch_sub(1, Ordering::Relaxed);
+        outcome
     }
 }

@@ -18,6 +18,7 @@ mod source;
 mod startup;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use tokio::sync::RwLock;
@@ -44,6 +45,8 @@ pub(crate) struct Executor {
     pub backend: Backend,
     pub routes: Routes,
     pub lease: Duration,
+    /// Handlers that were cancelled a lease ago and are still blocking their threads.
+    pub stuck_handlers: AtomicUsize,
     keeper: Arc<Keeper>,
     /// One for each of the registry's jobs.
     gates: Vec<Gate>,
@@ -75,6 +78,13 @@ impl Window {
     fn admits(&self, timeout: Duration) -> bool {
         let now = Instant::now();
         let fits = |deadline: Deadline| now <= deadline.whole_until || now + timeout <= deadline.at;
+        !self.stopping.is_cancelled() && self.deadline.is_none_or(fits)
+    }
+
+    /// Whether an admitted job may still start, its claim having perhaps waited out an outage.
+    fn still_admits(&self, timeout: Duration) -> bool {
+        let fits =
+            |end: Deadline| Instant::now() + timeout.min(end.at - end.whole_until) / 2 <= end.at;
         !self.stopping.is_cancelled() && self.deadline.is_none_or(fits)
     }
 }

@@ -40,6 +40,7 @@ impl Executor {
             backend,
             routes,
             lease,
+            stuck_handlers: Default::default(),
             keeper,
             gates,
             lines: Default::default(),

@@ -50,6 +50,7 @@ impl Settings {
     }
 
     /// The route of a queue that was not listed, as when Lambda brings messages from one.
+    #[cfg(feature = "lambda")]
     pub(crate) fn route_to(&self, address: Address) -> Route {
         Route {
             name: address.name.clone(),
