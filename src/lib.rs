@@ -9,6 +9,8 @@ pub mod cli;
 mod contract;
 pub mod dead;
 mod executor;
+#[cfg(test)]
+mod formats;
 mod job;
 #[cfg(feature = "lambda")]
 pub mod lambda;
@@ -17,7 +19,7 @@ mod message;
 mod producer;
 mod queue;
 mod settings;
-#[cfg(test)]
+#[cfg(all(test, feature = "lambda"))]
 mod simulation;
 pub mod telemetry;
 #[cfg(any(test, feature = "testing"))]

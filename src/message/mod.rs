@@ -9,7 +9,7 @@ mod marker;
 mod pointer;
 mod s3_record;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::BTreeMap;
 

@@ -10,6 +10,9 @@ use super::jobs;
 use super::network::Network;
 use super::world::{LEASE, MAX_SKEW, World};
 use crate::base::{Clock, Runtime, unless};
+use crate::executor::Executor;
+use crate::lambda::batch::{Invocation, run_batch};
+use crate::message::limits::LONG_POLL;
 use crate::settings::{Backend, Settings};
 use crate::testing::Process;
 use crate::worker::Shift;
@@ -88,15 +91,56 @@ impl Machine {
         };
         unless(deploy, self.runtime.on_engine(shift.clone().serve())).await;
     }
+
+    /// Plays Lambda's event source mapping, until this environment is killed.
+    async fn take_invocations(self: &Arc<Self>) -> crate::base::Result<()> {
+        let world = &self.world;
+        let (registry, settings, backend, runtime) =
+            (jobs::app(self.clone()), self.settings(), self.backend(), self.runtime.clone());
+        let started = self.runtime.on_engine(async move {
+            let executor = Executor::start(registry, &settings, backend, runtime).await?;
+            Ok((executor.open(&executor.routes.0[0]).await?, executor))
+        });
+        let (source, executor) = started.await?;
+        let timeout = if world.is_stormy && world.happens(0.5) { LEASE * 2 } else { LEASE * 6 };
+        let honours_the_report = world.happens(0.7);
+        loop {
+            let deliveries = world
+                .deliver(self, &world.queue, 1 + world.number() as usize % 10, LONG_POLL, timeout)
+                .await?;
+            let invocation =
+                Invocation { began: Instant::now(), killed_at: Instant::now() + timeout };
+            let (executor, batch) = (executor.clone(), vec![(source.clone(), deliveries.clone())]);
+            let run = self
+                .runtime
+                .on_engine(async move { Ok(run_batch(&executor, batch, invocation).await) });
+            let Some(must_stay) = unless(sleep(timeout), run).await.transpose()? else {
+                return Ok(());
+            };
+            for delivery in deliveries {
+                if must_stay.is_empty() || (honours_the_report && !must_stay.contains(&delivery.id))
+                {
+                    world.delete(self, delivery.receipt).await?;
+                }
+            }
+        }
+    }
 }
 
 pub(super) fn launch(world: &Arc<World>) {
+    // Now and then both at once, as during a move from one to the other.
+    let share_on_lambda = [0.0, 0.0, 0.5, 1.0][world.number() as usize % 4];
     for place in ['a', 'b', 'c'].into_iter().take(2 + usize::from(world.happens(0.5))) {
         let world = world.clone();
         tokio::spawn(async move {
             for generation in 0.. {
                 let machine = Machine::boot(&world, format!("{place}{generation}"));
-                machine.work().await;
+                if world.happens(share_on_lambda) {
+                    world.count("Lambda environment");
+                    let _ = machine.take_invocations().await;
+                } else {
+                    machine.work().await;
+                }
                 machine.process.kill();
                 sleep(world.up_to(LEASE / 4)).await;
             }

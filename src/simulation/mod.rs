@@ -65,6 +65,7 @@ fn every_history_keeps_the_guarantees() {
             "late request",
             "lost reply",
             "FIFO",
+            "Lambda environment",
         ] {
             assert!(totals.contains_key(event), "no history had a {event}");
         }

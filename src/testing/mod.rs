@@ -37,7 +37,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 pub use inspect::{Attempt, DeadLetter};
-#[cfg(test)]
+#[cfg(all(test, feature = "lambda"))]
 pub(crate) use process::Process;
 
 use crate::app::App;
