@@ -40,18 +40,12 @@ async fn wire(order: u32, ctx: Ctx) -> Result<(), JobError> {
 #[derive(Deserialize)]
 struct Transfer {
     cents: i64,
-    /// Whether to ask the gateway first, which lets a test hold the job.
-    #[serde(default)]
-    asks: bool,
     /// A payload to enqueue with the commit.
     receipt: Option<String>,
 }
 
 /// Adds to the item `account`, whose balance may not fall below zero.
 async fn transfer(job: Transfer, ctx: Ctx) -> Result<(), JobError> {
-    if job.asks {
-        ctx.state().post("approve", ctx.idempotency_key(), json!(job.cents)).await?;
-    }
     if let Some(receipt) = job.receipt {
         ctx.enqueue_on_commit(Enqueue::json(&receipt).job("echo")).await?;
     }

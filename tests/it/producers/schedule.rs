@@ -1,0 +1,92 @@
+use std::time::{Duration, Instant, SystemTime};
+
+use serde_json::json;
+use steadfast::Enqueue;
+use steadfast::aws_sdk_sqs::types::QueueAttributeName;
+
+use super::python;
+use super::typed::proxied_producer;
+use crate::support::{Gateway, Stack, until};
+use crate::workflows::fleet::{enqueue, records, shop};
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+fn time_in(wait: Duration) -> String {
+    humantime::format_rfc3339(SystemTime::now() + wait).to_string()
+}
+
+#[tokio::test]
+async fn a_delayed_job_runs_no_sooner_than_asked() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+    let _worker = shop(&stack, &gateway).start();
+    let (started, delay) = (Instant::now(), Duration::from_millis(3500));
+
+    let at = SystemTime::now() + delay;
+    enqueue(&stack, [Enqueue::json(&1).after(delay), Enqueue::json(&2).at(at)]).await;
+
+    let precision = Duration::from_millis(1);
+    assert!(gateway.called(2).await.iter().all(|call| call.at + precision >= started + delay));
+}
+
+#[tokio::test]
+async fn a_producer_asks_sqs_for_no_more_than_its_fifteen_minutes() {
+    let stack = Stack::standard().await;
+    let (producer, proxy) = proxied_producer(&stack).await;
+
+    producer.send(Enqueue::json(&1).after(DAY * 400)).await.unwrap();
+
+    assert_eq!(proxy.calls_of("SendMessageBatch")[0].entries()[0]["DelaySeconds"], 900);
+}
+
+#[tokio::test]
+async fn a_time_set_in_python_is_waited_for_also_through_sns() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+    let time = python(&stack, "time_from_now", json!({ "seconds": 2 * 86_400 })).await;
+    let attributes = json!({ "steadfast.run_at": time });
+    python(&stack, "send", json!({ "messages": [[1, attributes]] })).await;
+    python(&stack, "publish", json!({ "raw": false, "payload": 2, "attributes": attributes }))
+        .await;
+    let proxy = stack.proxy().await;
+
+    let _worker = shop(&stack, &gateway).through(&proxy).start();
+
+    let hidden_for_hours = || {
+        let calls = proxy.calls_of("ChangeMessageVisibilityBatch");
+        let entries = calls.iter().flat_map(|call| call.entries());
+        let seconds = entries.map(|entry| entry["VisibilityTimeout"].as_u64().unwrap());
+        // SQS allows 12 hours from the receive, and no more.
+        seconds.filter(|seconds| (40_000..43_200).contains(seconds)).count()
+    };
+    until("both to be dealt with", || hidden_for_hours() + gateway.calls().len() == 2).await;
+    assert!(gateway.calls().is_empty() && records(&stack).await.is_empty());
+}
+
+#[tokio::test]
+async fn a_job_due_after_the_retention_is_sent_afresh_with_its_identity() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+    stack.set_attribute(QueueAttributeName::MessageRetentionPeriod, 60).await;
+    let (proxy, time) = (stack.proxy().await, time_in(DAY));
+    let worker = shop(&stack, &gateway).through(&proxy).start();
+    worker.logged("polling").await;
+    let deletes = proxy.calls_of("DeleteMessageBatch").len();
+
+    let id = stack.send_with("1", &[("steadfast.run_at", &time)]).await;
+
+    proxy.called("DeleteMessageBatch", deletes + 1).await;
+    let resend = proxy.calls_of("SendMessageBatch").pop().unwrap();
+    assert!(resend.mentions(&id) && resend.mentions(&time), "{}", resend.body);
+    assert_eq!(resend.entries()[0]["DelaySeconds"], 30);
+    assert!(gateway.calls().is_empty());
+}
+
+#[tokio::test]
+async fn a_time_that_cannot_be_read_is_dead_lettered_rather_than_run_early() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+    let _worker = shop(&stack, &gateway).start();
+
+    stack.send_with("1", &[("steadfast.run_at", "2030-01-31 09:00")]).await;
+
+    let marker = stack.dead_letters(1).await.remove(0).marker;
+    assert!(marker["error"].as_str().unwrap().contains("steadfast.run_at"), "{marker}");
+    assert!(gateway.calls().is_empty());
+}
