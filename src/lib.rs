@@ -1,4 +1,12 @@
 //! A job framework for Amazon SQS, for work that must be neither lost nor doubled.
+//!
+//! Describe a [`Job`], give it a [`handler`], add that to an [`App`], and run the app in a
+//! [`Worker`]. Handlers get a [`Context`] and fail with a [`JobError`]. Send jobs with a
+//! [`Producer`], or with any SQS client. The README and `docs/` are the manual.
+//!
+//! A crash can repeat a handler. Its effect happens once if it passes on
+//! [`Context::idempotency_key`] while the other side still remembers it, or writes through
+//! [`Context::commit`].
 
 mod app;
 mod base;
@@ -42,3 +50,6 @@ pub use producer::{Enqueue, Producer, Sent};
 pub use settings::Settings;
 pub use worker::Worker;
 pub use {aws_sdk_dynamodb, aws_sdk_sqs};
+
+#[cfg(all(doctest, feature = "cli", feature = "lambda", feature = "otel", feature = "s3"))]
+mod manual;

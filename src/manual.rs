@@ -1,0 +1,13 @@
+//! Compiles the manual's snippets as doctests.
+
+macro_rules! pages {
+    ($($page:ident),*) => {$(
+        #[doc = include_str!(concat!("../docs/", stringify!($page), ".md"))]
+        mod $page {}
+    )*};
+}
+
+#[doc = include_str!("../README.md")]
+mod readme {}
+
+pages!(architecture, idempotency, operating, practices, retries, sidekiq, testing);
