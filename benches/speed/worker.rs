@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use steadfast::{App, Context, Handler, JobError, Settings, Worker};
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::MakeWriterExt;
 
 use crate::process::answer_parent;
 use crate::rig::{QUEUE, TABLE};
@@ -37,7 +38,9 @@ pub enum Jobs {
 #[tokio::main]
 pub async fn run(jobs: Jobs) -> Result<()> {
     let filter = EnvFilter::new("warn,steadfast=info");
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    // Spans are kept as usual, but start-up lines stay out of the tables.
+    let warnings = std::io::stderr.with_max_level(tracing::Level::WARN);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(warnings);
     logs.with_ansi(std::io::stderr().is_terminal()).init();
     answer_parent(|()| Ok(std::mem::take(&mut *WAITS.lock())));
 
