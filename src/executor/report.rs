@@ -2,35 +2,45 @@
 
 use std::time::Duration;
 
-use metrics::{counter, histogram};
+use metrics::{Label, counter, histogram};
 use tracing::Span;
 
 use super::decode::Task;
 use crate::base::Timestamp;
+use crate::base::measure::record;
 use crate::job::{Reason, Ruling, Tally};
 use crate::ledger::{Ending, State};
+use crate::telemetry::trace;
 
 pub(super) fn job_span(task: &Task<'_>) -> Span {
-    tracing::info_span!(
+    let span = tracing::info_span!(
         "job",
         job = &*task.job.spec.name,
         key = task.key.as_str(),
         queue = task.message.queue(),
         message_id = task.message.id(),
         attempt = tracing::field::Empty,
-    )
+        trace_id = tracing::field::Empty,
+    );
+    trace::follow(&span, &task.message);
+    span
+}
+
+fn labels(task: &Task<'_>) -> Vec<Label> {
+    let (job, queue) = (task.job.spec.name.clone(), task.held.source.name.clone());
+    vec![Label::new("job", job), Label::new("queue", queue)]
 }
 
 pub(super) fn started(task: &Task<'_>, tally: &Tally, now: Timestamp) {
     Span::current().record("attempt", tally.attempts().saturating_add(1));
     if tally.starts == 1 {
         let waited = tally.since.until(now);
-        histogram!("steadfast_queue_latency_seconds", "job" => task.job.spec.name.clone(), "queue" => task.held.source.name.clone()).record(waited);
+        record(|| histogram!("steadfast_queue_latency_seconds", labels(task)).record(waited));
     }
 }
 
 pub(super) fn ran_for(task: &Task<'_>, duration: Duration) {
-    histogram!("steadfast_job_duration_seconds", "job" => task.job.spec.name.clone(), "queue" => task.held.source.name.clone()).record(duration);
+    record(|| histogram!("steadfast_job_duration_seconds", labels(task)).record(duration));
 }
 
 pub(super) fn done(task: &Task<'_>) {
@@ -54,8 +64,15 @@ pub(super) fn released(task: &Task<'_>) {
 }
 
 fn count(task: &Task<'_>, outcome: &'static str) {
-    let (job, queue) = (task.job.spec.name.clone(), task.held.source.name.clone());
-    counter!("steadfast_jobs_total", "job" => job, "queue" => queue, "outcome" => outcome, "reason" => "none").increment(1);
+    count_outcome(|| labels(task), outcome, "none");
+}
+
+fn count_outcome(labels: impl Fn() -> Vec<Label>, outcome: &'static str, reason: &'static str) {
+    record(|| {
+        let mut labels = labels();
+        labels.extend([Label::new("outcome", outcome), Label::new("reason", reason)]);
+        counter!("steadfast_jobs_total", labels).increment(1);
+    });
 }
 
 pub(super) fn ended(message_id: &str, state: State, ending: &Ending, attempts: u32) {
@@ -64,11 +81,13 @@ pub(super) fn ended(message_id: &str, state: State, ending: &Ending, attempts: u
     let reason = reason.as_str();
     if state == State::Dead {
         tracing::error!(job, key, queue, message_id, reason, attempts, error, "dead");
+        record(|| counter!("steadfast_deaths_total", "queue" => queue.clone()).increment(1));
     } else {
         tracing::warn!(job, key, queue, message_id, reason, attempts, error, "discarded");
     }
-    let job = if job.is_empty() { "none".to_owned() } else { job.clone() };
-    counter!("steadfast_jobs_total", "job" => job, "queue" => queue.clone(), "outcome" => state.as_str(), "reason" => reason).increment(1);
+    let job = if job.is_empty() { "none" } else { job };
+    let labels = || vec![Label::new("job", job.to_owned()), Label::new("queue", queue.clone())];
+    count_outcome(labels, state.as_str(), reason);
 }
 
 /// serde quotes the value that it could not read, and payloads stay out of logs.
@@ -83,12 +102,12 @@ fn without_values(error: &str) -> String {
 
 pub(super) fn duplicate(task: &Task<'_>) {
     tracing::debug!("suppressed a duplicate");
-    counter!("steadfast_duplicates_total", "job" => task.job.spec.name.clone(), "queue" => task.held.source.name.clone()).increment(1);
+    record(|| counter!("steadfast_duplicates_total", labels(task)).increment(1));
 }
 
 pub(super) fn lost_lease(task: &Task<'_>) {
     tracing::warn!(
         "the lease passed to another worker, so this attempt's outcome was not recorded"
     );
-    counter!("steadfast_leases_lost_total", "job" => task.job.spec.name.clone(), "queue" => task.held.source.name.clone()).increment(1);
+    record(|| counter!("steadfast_leases_lost_total", labels(task)).increment(1));
 }

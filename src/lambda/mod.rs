@@ -10,6 +10,7 @@ pub(crate) mod batch;
 mod event;
 mod function;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ use crate::app::App;
 use crate::base::{EngineThread, Error, Result, Runtime, Timestamp, unless};
 use crate::executor::Executor;
 use crate::settings::Settings;
+use crate::telemetry::Telemetry;
 
 /// Lambda sets these, and its runtime library panics without them.
 const LAMBDAS_VARIABLES: [&str; 4] = [
@@ -50,6 +52,7 @@ pub async fn run_with<S>(app: App<S>, settings: Settings) -> Result<()> {
             "{name} is not set, so this is not Lambda; anywhere else, run a `Worker`"
         )));
     }
+    let telemetry = Telemetry::without_server(&settings)?;
     let (engine, partial_batches) = (EngineThread::start()?, settings.partial_batches);
     let (registry, runtime) = (app.registry, engine.runtime.clone());
     let function = engine.runtime.on_engine(async move {
@@ -58,7 +61,11 @@ pub async fn run_with<S>(app: App<S>, settings: Settings) -> Result<()> {
         Ok(Arc::new(Function::new(executor, settings)))
     });
     let function = function.await?;
-    let handler = service_fn(|event| invoke(&engine.runtime, &function, event, partial_batches));
+    let handler = service_fn(|event| async {
+        let unfinished = invoke(&engine.runtime, &function, event, &telemetry).await;
+        telemetry.flush();
+        answer(unfinished, partial_batches)
+    });
     let served = lambda_runtime::run(handler).await;
     served.map_err(|error| Error::unavailable(format!("Lambda's runtime API failed: {error}")))
 }
@@ -67,26 +74,33 @@ async fn invoke(
     runtime: &Runtime,
     function: &Arc<Function>,
     LambdaEvent { payload, context }: LambdaEvent<Payload>,
-    partial_batches: bool,
-) -> Result<SqsBatchResponse, Diagnostic> {
+    telemetry: &Telemetry,
+) -> Result<BTreeSet<String>> {
     let (began, now, function) = (Instant::now(), runtime.now(), function.clone());
     let time_left = now.until(Timestamp::default() + Duration::from_millis(context.deadline));
-    let invocation = Invocation { began, killed_at: began + time_left };
-    let handled = async move {
-        let mut work = std::pin::pin!(function.handle(payload.into_event(now)?, invocation));
-        let too_late = sleep_until(began + time_left.saturating_sub(LAST_WORDS));
-        if let Some(result) = unless(too_late, &mut work).await {
-            return result;
-        }
-        tracing::error!(
-            "a handler will not stop or AWS does not answer, so the invocation will time out; \
-             what has not finished will be delivered again"
-        );
-        work.await
-    };
-    let handled = runtime.on_engine(handled.in_current_span()).await;
+    let (event, invocation) =
+        (payload.into_event(now)?, Invocation { began, killed_at: began + time_left });
+    let work = async move { function.handle(event, invocation).await };
+    let mut work = std::pin::pin!(runtime.on_engine(work.in_current_span()));
+    let too_late = sleep_until(began + time_left.saturating_sub(LAST_WORDS));
+    if let Some(result) = unless(too_late, &mut work).await {
+        return result;
+    }
+    tracing::error!(
+        "a handler will not stop or AWS does not answer, so the invocation will time out; \
+         what has not finished will be delivered again"
+    );
+    telemetry.flush();
+    work.await
+}
+
+/// Lambda deletes all that a successful invocation does not report, and may ignore the report.
+fn answer(
+    unfinished: Result<BTreeSet<String>>,
+    partial_batches: bool,
+) -> Result<SqsBatchResponse, Diagnostic> {
     let failure = |kind: &str, error_message| Diagnostic { error_type: kind.into(), error_message };
-    match handled {
+    match unfinished {
         Ok(unfinished) if unfinished.is_empty() || partial_batches => Ok(event::report(unfinished)),
         Ok(unfinished) => Err(failure(
             "Steadfast.Unfinished",

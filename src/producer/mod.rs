@@ -3,7 +3,7 @@
 mod enqueue;
 mod outbox;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -82,13 +82,26 @@ impl Producer {
         let mut results = Vec::new();
         let mut queues = BTreeMap::new();
         let mut ready: BTreeMap<String, Vec<(usize, Ready)>> = BTreeMap::new();
+        // A FIFO job that is refused would be overtaken by the rest of its group.
+        let mut broken_groups = BTreeSet::new();
         for (index, job) in jobs.into_iter().enumerate() {
             // A queue that cannot be opened is asked for once, not once per job.
             if !queues.contains_key(&job.queue) {
                 queues.insert(job.queue.clone(), self.open_named(&job.queue).await);
             }
             let prepared = match queues[&job.queue].clone() {
-                Ok(queue) => self.prepare(job, queue, usize::MAX).await,
+                Ok(queue) => {
+                    let group = job.message.group.clone().filter(|_| queue.is_fifo());
+                    let group = group.map(|group| (queue.url.clone(), group));
+                    let prepared = match &group {
+                        Some(group) if broken_groups.contains(group) => Err(Error::unavailable(
+                            "not sent, because an earlier message of its group failed",
+                        )),
+                        _ => self.prepare(job, queue, usize::MAX).await,
+                    };
+                    broken_groups.extend(group.filter(|_| prepared.is_err()));
+                    prepared
+                }
                 Err(error) => Err(error),
             };
             match prepared {
@@ -153,6 +166,8 @@ impl Producer {
         let upload =
             payloads.map(|payloads| payloads.offload(&mut message, unique.clone())).transpose()?;
         message.check(max_bytes)?;
+        #[cfg(feature = "otel")]
+        crate::telemetry::trace::otel::inject(&mut message, max_bytes.saturating_sub(HEADROOM));
         Ok((Ready { queue, message, unique }, upload))
     }
 

@@ -1,6 +1,7 @@
 //! The long-running worker.
 
 mod pool;
+mod protection;
 mod shift;
 
 use std::sync::Arc;
@@ -9,9 +10,11 @@ use std::sync::Arc;
 pub(crate) use shift::PAUSE_CHECK;
 pub(crate) use shift::Shift;
 
+use self::protection::Protection;
 use crate::app::App;
 use crate::base::{EngineThread, Error, Result, unless};
 use crate::settings::Settings;
+use crate::telemetry::Telemetry;
 
 /// Polls queues and runs an app's jobs until it is told to stop.
 ///
@@ -20,6 +23,8 @@ use crate::settings::Settings;
 pub struct Worker {
     shift: Arc<Shift>,
     engine: EngineThread,
+    telemetry: Telemetry,
+    protection: Option<Arc<Protection>>,
 }
 
 impl Worker {
@@ -31,18 +36,20 @@ impl Worker {
     /// Checks the settings, queues, table and permissions. An error says what to change.
     pub async fn new<S>(app: App<S>, settings: Settings) -> Result<Self> {
         let engine = EngineThread::start()?;
-        let (registry, runtime) = (app.registry, engine.runtime.clone());
+        let (mut registry, runtime) = (app.registry, engine.runtime.clone());
+        let protection = Protection::install(&mut registry, &settings)?;
+        let telemetry = Telemetry::start(&settings)?;
         // Connections belong to the runtime that opens them, so even these first calls go from there.
         let shift = engine.runtime.on_engine(async move {
             settings.routes()?.require_some()?;
             Shift::prepare(registry, &settings, settings.connect().await?, runtime).await
         });
-        Ok(Self { shift: shift.await?, engine })
+        Ok(Self { shift: shift.await?, engine, telemetry, protection })
     }
 
     /// Runs until SIGTERM or SIGINT, then shuts down gracefully. A second signal hurries that.
     pub async fn run(self) -> Result<()> {
-        let shift = self.shift.clone();
+        let (shift, work) = (self.shift.clone(), self.work());
         let served = self.engine.runtime.on_engine(async move {
             let mut signals = Signals::listen().map_err(|error| {
                 Error::unavailable(format!("cannot listen for signals: {error}"))
@@ -54,9 +61,11 @@ impl Worker {
                 shift.hurry();
                 std::future::pending::<()>().await;
             };
-            unless(obey, shift.clone().serve()).await.unwrap_or(Ok(()))
+            unless(obey, work).await.unwrap_or(Ok(()))
         });
-        served.await
+        let result = served.await;
+        self.telemetry.flush();
+        result
     }
 
     /// Runs until `stop` returns, then shuts down gracefully. It leaves signals to you.
@@ -68,9 +77,24 @@ impl Worker {
             self.shift.stop();
             std::future::pending::<()>().await;
         };
-        unless(obey, self.engine.runtime.on_engine(self.shift.clone().serve()))
-            .await
-            .unwrap_or(Ok(()))
+        let result = unless(obey, self.engine.runtime.on_engine(self.work())).await;
+        self.telemetry.flush();
+        result.unwrap_or(Ok(()))
+    }
+
+    /// The shift, with what only a real process has beside it.
+    fn work(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (shift, health) = (self.shift.clone(), self.telemetry.health());
+        let protection = self.protection.clone();
+        async move {
+            let give_way = async {
+                if let Some(protection) = protection {
+                    protection.give_way(&shift).await;
+                }
+            };
+            let chores = futures_util::future::join(shift.keep_pulse(health.as_deref()), give_way);
+            unless(chores, shift.clone().serve()).await.unwrap_or(Ok(()))
+        }
     }
 }
 

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use metrics::{counter, gauge};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::base::aws::DEADLINE;
+use crate::base::measure::record;
 use crate::base::{Backoff, Error, ErrorKind, Result, unless};
 use crate::executor::{Executor, Source, Window};
 use crate::message::Delivery;
@@ -34,6 +37,11 @@ struct Load {
     wanted_polls: usize,
     has_received: bool,
     failure: Option<Error>,
+    /// Slots that open polls are asking for.
+    asked_for: usize,
+    /// When the newest poll was opened. `None` while there is a reason not to poll.
+    polled_at: Option<Instant>,
+    is_resting: bool,
 }
 
 /// Gives its slots back on every path, a panic included.
@@ -62,6 +70,9 @@ impl Pool {
             wanted_polls: 1,
             has_received: false,
             failure: None,
+            asked_for: 0,
+            polled_at: None,
+            is_resting: false,
         };
         Arc::new(Self {
             source,
@@ -89,6 +100,33 @@ impl Pool {
 
     pub async fn polls_closed(&self) {
         self.until(|load| (load.open_polls == 0).then_some(())).await;
+    }
+
+    /// Opens no more polls, or opens them again.
+    pub fn rest(&self, is_resting: bool) {
+        self.load.lock().is_resting = is_resting;
+        self.changed.notify_waiters();
+    }
+
+    pub fn measure(&self) {
+        let (slots, queue) = (self.source.concurrency, [("queue", self.source.name.to_string())]);
+        let load = self.load.lock();
+        let busy = slots.saturating_sub(load.free + load.asked_for);
+        drop(load);
+        record(|| {
+            gauge!("steadfast_slots", &queue).set(slots as f64);
+            gauge!("steadfast_slots_busy", &queue).set(busy as f64);
+            // Prometheus sees no increase in a series that starts at one.
+            counter!("steadfast_deaths_total", &queue).increment(0);
+        });
+    }
+
+    /// Whether polls have stopped for no reason. One that fails still counts as a poll.
+    pub fn has_stalled(&self) -> bool {
+        let load = self.load.lock();
+        let is_full = load.free == 0 && load.open_polls == 0;
+        let is_overdue = load.polled_at.is_some_and(|at| at.elapsed() > LONG_POLL + DEADLINE * 2);
+        is_overdue && !is_full && !self.window.stopping.is_cancelled()
     }
 
     async fn until<T>(&self, mut check: impl FnMut(&mut Load) -> Option<T>) -> T {
@@ -125,12 +163,16 @@ impl Pool {
                 }
                 None => backoff = Backoff::default(),
             }
+            self.load.lock().polled_at = None;
+            self.until(|load| (!load.is_resting).then_some(())).await;
             self.source.unpaused().await;
             self.executor.ledger().available().await;
             let mut load = self.load.lock();
             let count = load.free.min(MAX_BATCH);
             load.free -= count;
+            load.asked_for += count;
             load.open_polls += 1;
+            load.polled_at = Some(Instant::now());
             drop(load);
             self.executor.runtime().spawn(self.clone().poll(Slots { pool: self.clone(), count }));
         }
@@ -165,6 +207,7 @@ impl Pool {
         }
         let mut load = self.load.lock();
         load.open_polls -= 1;
+        load.asked_for -= asked;
         load.wanted_polls = match received {
             0 => 1,
             _ if received * 2 >= asked => (load.wanted_polls + 1).min(MAX_POLLS),

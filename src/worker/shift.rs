@@ -1,6 +1,7 @@
 //! A worker's life from its first poll to its last delete.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -12,8 +13,10 @@ use crate::app::Registry;
 use crate::base::{Error, Result, Runtime, unless};
 use crate::executor::{Executor, Window};
 use crate::settings::{Backend, Settings};
+use crate::telemetry::Health;
 
 pub(crate) const PAUSE_CHECK: Duration = Duration::from_secs(3);
+const PULSE: Duration = Duration::from_secs(1);
 const RELAY_INTERVAL: Duration = Duration::from_secs(1);
 /// For releasing cancelled jobs and flushing deletes. With the default timeout it fits ECS's 30 s.
 const FLUSH_TIME: Duration = Duration::from_secs(7);
@@ -71,6 +74,29 @@ impl Shift {
     pub fn hurry(&self) {
         self.stop_without_polls();
         self.window.cancelling.cancel();
+    }
+
+    /// Takes no more jobs, or takes them again.
+    pub(super) fn rest(&self, is_resting: bool) {
+        self.pools.iter().for_each(|pool| pool.rest(is_resting));
+    }
+
+    /// Tells `health` and the gauges how the worker is doing, for as long as its thread runs.
+    pub(super) async fn keep_pulse(&self, health: Option<&Health>) {
+        loop {
+            self.pools.iter().for_each(|pool| pool.measure());
+            if let Some(health) = health {
+                health.beat(self.fault());
+            }
+            sleep(PULSE).await;
+        }
+    }
+
+    fn fault(&self) -> Option<&'static str> {
+        if self.executor.stuck_handlers.load(Ordering::Relaxed) > 0 {
+            return Some("a handler was cancelled but has not stopped");
+        }
+        self.pools.iter().any(|pool| pool.has_stalled()).then_some("polling has stopped")
     }
 
     /// Returns when the shutdown is complete.
