@@ -1,0 +1,159 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: Alarms and a dashboard for a steadfast queue, on ECS or Lambda.
+
+Parameters:
+  QueueStack:
+    Type: String
+    Description: The name of the stack made from queues.yaml.
+  MetricsNamespace:
+    Type: String
+    Default: Steadfast
+    Description: The workers' STEADFAST_CLOUDWATCH_NAMESPACE.
+  LongestWait:
+    Type: Number
+    MinValue: 1
+    Default: 300
+    Description: The seconds that a job may wait for its first start.
+  AlarmTopicArn:
+    Type: String
+    Default: ""
+
+Conditions:
+  HasTopic: !Not [!Equals [!Ref AlarmTopicArn, ""]]
+
+Resources:
+  # Growth, not the count: an alarm that one old dead job holds on would hide the next.
+  JobsDie:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Jobs have died in the last five minutes. See `steadfast dead list`.
+      Metrics:
+        # The queue shows what SQS moved by itself; the workers, deaths that a replay would cancel out.
+        - { Id: growth, Expression: "MAX([FILL(deaths, 0), FILL(DIFF(depth), 0)])" }
+        - Id: deaths
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Sum
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: steadfast_deaths_total
+              Dimensions:
+                - { Name: queue, Value: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" } }
+        - Id: depth
+          ReturnData: false
+          MetricStat:
+            Period: 300
+            Stat: Maximum
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions:
+                - Name: QueueName
+                  Value: { Fn::ImportValue: !Sub "${QueueStack}-DeadLetterQueueName" }
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      EvaluationPeriods: 1
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  # SQS's oldest message may only be in backoff, so its age counts just when messages are ready all
+  # minute and no job starts. That is a stalled pool, which reports no wait of its own.
+  JobsWait:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Jobs wait too long for their first start, or none is starting.
+      Metrics:
+        - Id: wait
+          Expression: IF(FILL(starts, 0) == 0 AND FILL(ready, 0) > 0, FILL(oldest, 0), FILL(waited, 0))
+        - Id: waited
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: Maximum
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: steadfast_queue_latency_seconds
+              Dimensions:
+                - { Name: queue, Value: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" } }
+        - Id: starts
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: SampleCount
+            Metric:
+              Namespace: !Ref MetricsNamespace
+              MetricName: steadfast_queue_latency_seconds
+              Dimensions:
+                - { Name: queue, Value: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" } }
+        - Id: ready
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: Minimum
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions:
+                - { Name: QueueName, Value: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" } }
+        - Id: oldest
+          ReturnData: false
+          MetricStat:
+            Period: 60
+            Stat: Maximum
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateAgeOfOldestMessage
+              Dimensions:
+                - { Name: QueueName, Value: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" } }
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: !Ref LongestWait
+      EvaluationPeriods: 5
+      DatapointsToAlarm: 3
+      TreatMissingData: notBreaching
+      AlarmActions: !If [HasTopic, [!Ref AlarmTopicArn], !Ref AWS::NoValue]
+
+  Dashboard:
+    Type: AWS::CloudWatch::Dashboard
+    Properties:
+      DashboardName: !Ref AWS::StackName
+      DashboardBody: !Sub
+        - |
+          {"widgets": [
+            {"type": "alarm", "width": 24, "height": 2, "properties": {
+              "alarms": ["${JobsDie.Arn}", "${JobsWait.Arn}"]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Outcomes", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "stacked": true,
+              "metrics": [
+                ["${MetricsNamespace}", "steadfast_jobs_total", "queue", "${Queue}", "outcome", "done"],
+                ["...", "retried"], ["...", "snoozed"], ["...", "released"],
+                ["...", "discarded"], ["...", "dead"]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Messages", "region": "${AWS::Region}", "stat": "Maximum", "period": 60,
+              "metrics": [
+                ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${Queue}", {"label": "ready"}],
+                ["AWS/SQS", "ApproximateNumberOfMessagesNotVisible", "QueueName", "${Queue}", {"label": "running or waiting"}],
+                ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetters}", {"label": "dead"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Wait for the first start", "region": "${AWS::Region}", "period": 60,
+              "metrics": [
+                ["${MetricsNamespace}", "steadfast_queue_latency_seconds", "queue", "${Queue}", {"stat": "p50"}],
+                ["...", {"stat": "Maximum"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Duration", "region": "${AWS::Region}", "period": 60,
+              "metrics": [
+                ["${MetricsNamespace}", "steadfast_job_duration_seconds", "queue", "${Queue}", {"stat": "p50"}],
+                ["...", {"stat": "p99"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Deaths by job and reason", "region": "${AWS::Region}",
+              "metrics": [[{"id": "deaths", "expression":
+                "SEARCH('{\"${MetricsNamespace}\",job,outcome,queue,reason} queue=\"${Queue}\" outcome=\"dead\"', 'Sum', 300)"}]]}},
+            {"type": "metric", "width": 12, "properties": {
+              "title": "Duplicates, lost leases and AWS errors", "region": "${AWS::Region}", "stat": "Sum", "period": 60,
+              "metrics": [
+                ["${MetricsNamespace}", "steadfast_duplicates_total", "queue", "${Queue}"],
+                ["${MetricsNamespace}", "steadfast_leases_lost_total", "queue", "${Queue}"],
+                ["${MetricsNamespace}", "steadfast_aws_errors_total"]]}}
+          ]}
+        - Queue: { Fn::ImportValue: !Sub "${QueueStack}-QueueName" }
+          DeadLetters: { Fn::ImportValue: !Sub "${QueueStack}-DeadLetterQueueName" }

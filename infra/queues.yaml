@@ -1,0 +1,262 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: A steadfast queue, its dead-letter queue, the ledger's table and the policies to use them.
+
+Parameters:
+  QueueName:
+    Type: String
+    AllowedPattern: "[A-Za-z0-9_-]{1,71}"
+    Description: Without `.fifo`, which is added for a FIFO queue.
+  Fifo:
+    Type: String
+    AllowedValues: ["true", "false"]
+    Default: "false"
+  VisibilityTimeout:
+    Type: Number
+    MinValue: 1
+    MaxValue: 43200
+    Default: 30
+    Description: Workers set their own. For Lambda, give six function timeouts plus the batch window.
+  TableName:
+    Type: String
+    AllowedPattern: "[A-Za-z0-9_.-]{3,255}"
+  CreateTable:
+    Type: String
+    AllowedValues: ["true", "false"]
+    Default: "true"
+    Description: False for a second queue that shares the first one's table.
+  CommitTableArns:
+    Type: CommaDelimitedList
+    Default: ""
+    Description: Your own tables that handlers write to with `ctx.commit`.
+  LargePayloads:
+    Type: String
+    AllowedValues: ["true", "false"]
+    Default: "false"
+    Description: Whether to make an S3 bucket for payloads too large for SQS.
+  PayloadDays:
+    Type: Number
+    MinValue: 22
+    Default: 45
+    Description: >-
+      Must outlast both queues' retention (21 days) and your longest schedule. The default also
+      covers a replay on the last of a dead record's 30 days.
+
+Conditions:
+  IsFifo: !Equals [!Ref Fifo, "true"]
+  HasOwnTable: !Equals [!Ref CreateTable, "true"]
+  HasCommitTables: !Not [!Equals [!Join ["", !Ref CommitTableArns], ""]]
+  HasBucket: !Equals [!Ref LargePayloads, "true"]
+
+# What holds jobs is kept when the stack is deleted.
+Resources:
+  Queue:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      QueueName: !If [IsFifo, !Sub "${QueueName}.fifo", !Ref QueueName]
+      FifoQueue: !If [IsFifo, true, !Ref AWS::NoValue]
+      SqsManagedSseEnabled: true
+      MessageRetentionPeriod: 604800
+      VisibilityTimeout: !Ref VisibilityTimeout
+      RedrivePolicy:
+        deadLetterTargetArn: !GetAtt DeadLetterQueue.Arn
+        # Only a backstop: attempts are counted in the ledger, and every wait costs a receive.
+        maxReceiveCount: 1000
+
+  DeadLetterQueue:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      QueueName: !If [IsFifo, !Sub "${QueueName}-dlq.fifo", !Sub "${QueueName}-dlq"]
+      FifoQueue: !If [IsFifo, true, !Ref AWS::NoValue]
+      SqsManagedSseEnabled: true
+      # Longer than the queue's, because a message that SQS moves keeps its age.
+      MessageRetentionPeriod: 1209600
+
+  Table:
+    Type: AWS::DynamoDB::Table
+    Condition: HasOwnTable
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      TableName: !Ref TableName
+      BillingMode: PAY_PER_REQUEST
+      AttributeDefinitions:
+        - { AttributeName: pk, AttributeType: S }
+        - { AttributeName: shard, AttributeType: S }
+        - { AttributeName: at, AttributeType: "N" }
+      KeySchema:
+        - { AttributeName: pk, KeyType: HASH }
+      GlobalSecondaryIndexes:
+        - IndexName: inbox
+          KeySchema:
+            - { AttributeName: shard, KeyType: HASH }
+            - { AttributeName: at, KeyType: RANGE }
+          Projection:
+            ProjectionType: INCLUDE
+            NonKeyAttributes: [state, job, key, reason, error, death, failures]
+      TimeToLiveSpecification: { AttributeName: ttl, Enabled: true }
+
+  PayloadBucket:
+    Type: AWS::S3::Bucket
+    Condition: HasBucket
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      PublicAccessBlockConfiguration:
+        BlockPublicAcls: true
+        BlockPublicPolicy: true
+        IgnorePublicAcls: true
+        RestrictPublicBuckets: true
+      # Nothing else deletes a payload: a duplicate, a retry or a replay may still need it.
+      LifecycleConfiguration:
+        Rules:
+          - { Status: Enabled, ExpirationInDays: !Ref PayloadDays }
+
+  WorkerPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: Run jobs, on ECS or Lambda.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action:
+              - sqs:GetQueueUrl
+              - sqs:GetQueueAttributes
+              - sqs:ReceiveMessage
+              - sqs:ChangeMessageVisibility
+              - sqs:DeleteMessage
+              - sqs:SendMessage # long waits, jobs that enqueue jobs, the outbox
+            Resource: !GetAtt Queue.Arn
+          - Effect: Allow
+            Action: [sqs:GetQueueUrl, sqs:SendMessage]
+            Resource: !GetAtt DeadLetterQueue.Arn
+          # Records, steps, locks, rate limits, pauses and the outbox are all items of this table.
+          - Effect: Allow
+            Action:
+              - dynamodb:GetItem
+              - dynamodb:PutItem
+              - dynamodb:UpdateItem
+              - dynamodb:DeleteItem # locks, the outbox
+              - dynamodb:PartiQLInsert
+              - dynamodb:PartiQLUpdate
+            Resource: !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${TableName}
+          - Effect: Allow
+            Action: dynamodb:Query # the outbox
+            Resource: !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${TableName}/index/inbox
+          - !If
+            - HasCommitTables
+            - Effect: Allow
+              Action:
+                - dynamodb:PutItem
+                - dynamodb:UpdateItem
+                - dynamodb:DeleteItem
+                - dynamodb:ConditionCheckItem
+              Resource: !Ref CommitTableArns
+              Condition:
+                ForAnyValue:StringEquals:
+                  dynamodb:EnclosingOperation: TransactWriteItems
+            - !Ref AWS::NoValue
+          - !If
+            - HasBucket
+            # Without ListBucket, S3 says "denied" of a missing payload, and its job would wait.
+            - Effect: Allow
+              Action: [s3:GetObject, s3:PutObject, s3:ListBucket]
+              Resource: [!GetAtt PayloadBucket.Arn, !Sub "${PayloadBucket.Arn}/*"]
+            - !Ref AWS::NoValue
+
+  ProducerPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: Send jobs, directly or through the outbox.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [sqs:GetQueueUrl, sqs:GetQueueAttributes, sqs:SendMessage]
+            Resource: !GetAtt Queue.Arn
+          - Effect: Allow
+            Action: dynamodb:PutItem
+            Resource: !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${TableName}
+            Condition:
+              ForAllValues:StringLike:
+                dynamodb:LeadingKeys: ["outbox#*"]
+          - !If
+            - HasBucket
+            - Effect: Allow
+              Action: s3:PutObject
+              Resource: !Sub "${PayloadBucket.Arn}/*"
+            - !Ref AWS::NoValue
+
+  OperatorPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      Description: Use the steadfast command and the inbox, all but `setup`.
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [sqs:GetQueueUrl, sqs:GetQueueAttributes, sqs:SendMessage]
+            Resource: !GetAtt Queue.Arn
+          - Effect: Allow
+            Action:
+              - sqs:GetQueueUrl
+              - sqs:GetQueueAttributes
+              - sqs:ReceiveMessage
+              - sqs:ChangeMessageVisibility
+              - sqs:DeleteMessage
+            Resource: !GetAtt DeadLetterQueue.Arn
+          - Effect: Allow
+            Action:
+              - dynamodb:DescribeTable
+              - dynamodb:DescribeTimeToLive
+              - dynamodb:GetItem
+              - dynamodb:BatchGetItem
+              - dynamodb:PutItem
+              - dynamodb:UpdateItem
+              - dynamodb:DeleteItem
+              - dynamodb:PartiQLUpdate
+            Resource: !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${TableName}
+          - Effect: Allow
+            Action: dynamodb:Query
+            Resource: !Sub arn:${AWS::Partition}:dynamodb:${AWS::Region}:${AWS::AccountId}:table/${TableName}/index/inbox
+          - !If
+            - HasBucket
+            - Effect: Allow
+              Action: s3:PutObject # `steadfast send`
+              Resource: !Sub "${PayloadBucket.Arn}/*"
+            - !Ref AWS::NoValue
+
+# The other templates import these by this stack's name.
+Outputs:
+  QueueName:
+    Value: !GetAtt Queue.QueueName
+    Export: { Name: !Sub "${AWS::StackName}-QueueName" }
+  QueueUrl:
+    Value: !Ref Queue
+    Export: { Name: !Sub "${AWS::StackName}-QueueUrl" }
+  QueueArn:
+    Value: !GetAtt Queue.Arn
+    Export: { Name: !Sub "${AWS::StackName}-QueueArn" }
+  DeadLetterQueueName:
+    Value: !GetAtt DeadLetterQueue.QueueName
+    Export: { Name: !Sub "${AWS::StackName}-DeadLetterQueueName" }
+  TableName:
+    Value: !Ref TableName
+    Export: { Name: !Sub "${AWS::StackName}-TableName" }
+  PayloadBucket:
+    Condition: HasBucket
+    Value: !Ref PayloadBucket
+    Export: { Name: !Sub "${AWS::StackName}-PayloadBucket" }
+  WorkerPolicyArn:
+    Value: !Ref WorkerPolicy
+    Export: { Name: !Sub "${AWS::StackName}-WorkerPolicyArn" }
+  ProducerPolicyArn:
+    Value: !Ref ProducerPolicy
+    Export: { Name: !Sub "${AWS::StackName}-ProducerPolicyArn" }
+  OperatorPolicyArn:
+    Value: !Ref OperatorPolicy
+    Export: { Name: !Sub "${AWS::StackName}-OperatorPolicyArn" }
