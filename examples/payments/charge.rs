@@ -1,5 +1,6 @@
 //! The `charge` job and its settings.
 
+use std::num::NonZeroU32;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use steadfast::{App, Breaker, Context, Job, JobError, RateLimit, Retry, handler}
 #[derive(Serialize, Deserialize)]
 struct Charge {
     order_id: String,
-    amount_cents: i64,
+    amount_cents: u64,
 }
 
 impl Job for Charge {
@@ -42,7 +43,7 @@ async fn charge(job: Charge, ctx: Context<Option<Gateway>>) -> Result<(), JobErr
 
 pub fn app() -> anyhow::Result<App<Option<Gateway>>> {
     let backoff = duration("PAYMENTS_BACKOFF")?.unwrap_or(Duration::from_secs(60));
-    let attempts = variable("PAYMENTS_ATTEMPTS")?.unwrap_or(5);
+    let attempts = variable("PAYMENTS_ATTEMPTS")?.map_or(5, NonZeroU32::get);
     let mut charges = handler(charge)
         .timeout(duration("PAYMENTS_TIMEOUT")?.unwrap_or(Duration::from_secs(30)))
         .retry(Retry::exponential(backoff).attempts(attempts))
@@ -52,7 +53,7 @@ pub fn app() -> anyhow::Result<App<Option<Gateway>>> {
             .context("PAYMENTS_RATE must be above zero")?;
         charges = charges.rate_limit(RateLimit::per(1, spacing).hold_on_retry_after());
     }
-    if let Some(failures) = variable("PAYMENTS_BREAKER")? {
+    if let Some(failures) = variable("PAYMENTS_BREAKER")?.map(NonZeroU32::get) {
         charges = charges.breaker(Breaker::after(failures).probe_every(backoff));
     }
     let gateway = variable("GATEWAY_URL")?.map(gateway).transpose()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use aws_sdk_dynamodb::types::{
     AttributeDefinition, BillingMode, GlobalSecondaryIndex, KeySchemaElement, KeyType, Projection,
-    ProjectionType, ScalarAttributeType, TableStatus, TimeToLiveSpecification,
+    ProjectionType, ScalarAttributeType, TableStatus, TimeToLiveSpecification, TimeToLiveStatus,
 };
 use aws_sdk_sqs::types::QueueAttributeName;
 
@@ -103,6 +103,20 @@ async fn set_up_table(dynamodb: &aws_sdk_dynamodb::Client, name: &str) -> anyhow
         create_table(dynamodb, name).await?;
     }
     report(is_missing, "table", name);
+    // Turning it on could delete items that are not ours, so that is left to the user.
+    let ttl = call(
+        "dynamodb:DescribeTimeToLive",
+        DEADLINE,
+        dynamodb.describe_time_to_live().table_name(name).send(),
+    );
+    let status =
+        ttl.await.ok().and_then(|output| output.time_to_live_description?.time_to_live_status);
+    if !is_missing && status == Some(TimeToLiveStatus::Disabled) {
+        eprintln!(
+            "warning: the table has no TTL, so it will only grow; turn TTL on for `{}`",
+            field::TTL
+        );
+    }
     Ok(())
 }
 

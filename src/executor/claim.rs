@@ -12,7 +12,7 @@ use crate::job::{Reason, Tally};
 use crate::ledger::transition::{Claimant, Move, Standing, next_move};
 use crate::ledger::{Owner, Record, Steps, Written};
 
-/// From this many crashes on, a job runs alone in its process.
+/// From this many crashes on, the attempt that follows a crash runs alone in its process.
 const CRASHES_TO_RUN_ALONE: u32 = 2;
 
 /// A job that is ours to run.
@@ -123,7 +123,7 @@ impl Executor {
                 Move::Owned => return Ok(Contest::Won(found)),
                 Move::Mismatch => return Ok(Contest::Mismatch),
                 Move::Follow(standing) => return Ok(Contest::Lost(standing)),
-                Move::Claim { crashes, .. }
+                Move::Claim { crashed: Some(crashes), .. }
                     if !is_alone
                         && (CRASHES_TO_RUN_ALONE..policy.crash_limit).contains(&crashes) =>
                 {

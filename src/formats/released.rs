@@ -116,7 +116,7 @@ fn an_expired_record_is_claimed_afresh_whatever_it_held() {
     );
     assert!(matches!(
         next_move(Some(&done), &claimant, done.expires),
-        Move::Claim { crashes: 0, .. }
+        Move::Claim { crashed: None, .. }
     ));
 }
 

@@ -26,10 +26,10 @@ pub(crate) struct Claimant<'a> {
 /// What a delivery should do about the record that it found.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Move {
-    /// `write` still needs [`Write::leased_until`]. `crashes` is the count that the record will have.
+    /// `write` still needs [`Write::leased_until`]. A takeover gives the new count of crashes.
     Claim {
         write: Write,
-        crashes: u32,
+        crashed: Option<u32>,
     },
     /// Our own claim, whose reply was lost.
     Owned,
@@ -65,13 +65,13 @@ pub(crate) fn next_move(found: Option<&Record>, claimant: &Claimant<'_>, now: Ti
     };
     let afresh = || running(Write::put(claimant.id), 1).set("since", claimant.since);
     let Some(record) = found else {
-        return Move::Claim { write: afresh().when(Condition::Absent(field::ID)), crashes: 0 };
+        return Move::Claim { write: afresh().when(Condition::Absent(field::ID)), crashed: None };
     };
     if record.is_owned_by(claimant.token) {
         return Move::Owned;
     }
     if record.expires <= now {
-        return Move::Claim { write: unchanged(afresh(), record), crashes: 0 };
+        return Move::Claim { write: unchanged(afresh(), record), crashed: None };
     }
     if claimant.checks_payload && record.hash.as_ref().is_some_and(|hash| hash != claimant.hash) {
         return Move::Mismatch;
@@ -79,14 +79,14 @@ pub(crate) fn next_move(found: Option<&Record>, claimant: &Claimant<'_>, now: Ti
     // An update that reads back, because the last owner may have finished a step since we read.
     let resume =
         |starts| unchanged(running(Write::update(claimant.id), starts), record).read_back();
-    let (starts, crashes) = (record.tally.starts.saturating_add(1), record.tally.crashes);
+    let starts = record.tally.starts.saturating_add(1);
     match (record.state, &record.ending) {
         (State::Running, _) if record.lease_end <= now => {
-            let crashes = crashes.saturating_add(1);
-            Move::Claim { write: resume(starts).set("crashes", crashes), crashes }
+            let crashes = record.tally.crashes.saturating_add(1);
+            Move::Claim { write: resume(starts).set("crashes", crashes), crashed: Some(crashes) }
         }
         (State::Waiting, _) if record.not_before <= now => {
-            Move::Claim { write: resume(starts), crashes }
+            Move::Claim { write: resume(starts), crashed: None }
         }
         (State::Dead | State::Discarded, Some(ending))
             if record.reopens || claimant.death == Some(&ending.death) =>
@@ -99,7 +99,7 @@ pub(crate) fn next_move(found: Option<&Record>, claimant: &Claimant<'_>, now: Ti
                 .remove(Ending::FIELDS)
                 .remove([field::AT, "failures", "crashes"])
                 .remove(forgiven.map(|step| format!("{STEP_BEGUN}{step}")));
-            Move::Claim { write, crashes: 0 }
+            Move::Claim { write, crashed: None }
         }
         _ => Move::Follow(standing(record)),
     }

@@ -7,9 +7,16 @@ pub(crate) struct Address {
     pub name: String,
     pub account: Option<String>,
     pub url: Option<String>,
+    /// Known only from an ARN.
+    region: Option<String>,
 }
 
 impl Address {
+    #[cfg(any(test, feature = "testing"))]
+    pub fn named(name: String) -> Self {
+        Self { name, account: None, url: None, region: None }
+    }
+
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim().trim_end_matches('/');
         let (name, account, url) = match text.split(':').collect::<Vec<_>>()[..] {
@@ -31,8 +38,24 @@ impl Address {
             name: name.to_owned(),
             account: account.map(str::to_owned),
             url: url.map(str::to_owned),
+            region: region_in(text).map(str::to_owned),
         })
     }
+
+    /// A client asks its own region, where another queue may have the same name.
+    pub(super) fn check_region(&self, found_arn: &str) -> Result<()> {
+        match (self.region.as_deref(), region_in(found_arn)) {
+            (Some(wanted), Some(found)) if wanted != found => Err(Error::invalid(format!(
+                "its ARN is in {}, but the client is in {found}; set AWS_REGION",
+                one_line(wanted, 40)
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn region_in(arn: &str) -> Option<&str> {
+    arn.strip_prefix("arn:")?.split(':').nth(2)
 }
 
 pub(super) fn name_in(url: &str) -> &str {

@@ -52,7 +52,7 @@ impl MemoryQueues {
     /// Creates a queue and its dead-letter queue, whose name it returns.
     pub fn create(&self, name: &str, max_receives: u32, retention: Duration) -> String {
         let dead_letters = super::dead_letter_name(name);
-        let address = Address { name: dead_letters.clone(), account: None, url: None };
+        let address = Address::named(dead_letters.clone());
         let redrive = Redrive { dead_letters: address, max_receives };
         for (name, retention, redrive) in
             [(name, retention, Some(redrive)), (&dead_letters, super::DEAD_LETTER_RETENTION, None)]

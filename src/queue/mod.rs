@@ -55,7 +55,10 @@ pub(crate) trait Queues: Send + Sync {
 
 impl dyn Queues {
     pub async fn open(&self, address: &Address) -> Result<QueueInfo> {
-        let opened = async { self.describe(&self.locate(address).await?).await };
+        let opened = async {
+            let queue = self.describe(&self.locate(address).await?).await?;
+            address.check_region(&queue.arn).map(|()| queue)
+        };
         opened
             .await
             .map_err(|error| error.context(format_args!("cannot open queue `{}`", address.name)))

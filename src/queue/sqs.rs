@@ -233,6 +233,8 @@ fn results<T>(
         aws::count_error(action);
         let error = aws::refusal(action, &entry.code, entry.message());
         let kind = match (entry.sender_fault, error.kind()) {
+            // LocalStack does not blame the sender for a bad receipt.
+            (_, ErrorKind::Invalid) => ErrorKind::Invalid,
             (false, _) => ErrorKind::Unavailable,
             (true, ErrorKind::Unavailable) if !entry.code.contains("Throttl") => ErrorKind::Invalid,
             (true, kind) => kind,
