@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{poll_immediate, select};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
+use tokio::time::Instant;
 
 use super::breaker::{Circuit, Ticket};
 use super::decode::Task;
@@ -19,6 +20,8 @@ use crate::message::{RecordId, check_name};
 
 /// A message waits in its slot no longer than this, so that SQS's limits are checked now and then.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// How long after its turn under a rate limit a job may still start.
+const SLOWEST_CLAIM: Duration = Duration::from_millis(250);
 
 pub(super) struct Gate {
     slots: Option<Semaphore>,
@@ -133,6 +136,16 @@ impl Executor {
         let mut pass = pass.ok_or_else(|| self.step_aside(task.held))?;
         pass.turn_for_lock = turn_for_lock;
         Ok(pass)
+    }
+
+    /// Takes a late start again, or the jobs that a slow ledger held up would all begin together.
+    pub(super) async fn keep_pace(&self, task: &Task<'_>, passed_at: Instant, window: &Window) {
+        if let Some(limiter) = &self.gates[task.position].limiter
+            && passed_at.elapsed() > limiter.limit.spacing.max(SLOWEST_CLAIM)
+        {
+            let _in_line = limiter.join_line();
+            unless(window.stopping.cancelled(), Box::pin(limiter.take(&self.services))).await;
+        }
     }
 
     /// Sends a message back for a while: about a second at first, up to a minute as it keeps returning.

@@ -200,12 +200,14 @@ impl Executor {
             Ok(pass) => pass,
             Err(disposition) => return disposition,
         };
+        let passed_at = Instant::now();
         let lock = match self.take_lock(task, window).await {
             Ok(lock) => lock,
             Err(disposition) => return disposition,
         };
         let disposition = match self.claim(task, window).await {
             Ok(mut claim) => {
+                self.keep_pace(task, passed_at, window).await;
                 let stop = self.attempt(task, start, &mut claim, lock.as_ref(), window).await;
                 self.settle(task, &claim, stop, &mut pass).await
             }

@@ -12,7 +12,8 @@ use crate::message::RecordId;
 use crate::queue::QueueInfo;
 
 const SHARDS: u8 = 4;
-const PAGE: u16 = 100;
+/// A page's entries are read and removed all at once, each on a connection of its own.
+const PAGE: u16 = 20;
 /// Written as JSON a message can double, and an item holds 400 KB.
 const MAX_MESSAGE_BYTES: usize = 190 * 1024;
 const MESSAGE: &str = "message";

@@ -146,9 +146,9 @@ impl World {
 
     /// Now and then redrives the dead-letter queue, as the AWS console does.
     async fn operate(&self) {
-        while self.is_stormy {
+        loop {
             sleep(self.up_to(STORM / 2)).await;
-            if !self.is_before_the_calm() {
+            if !self.is_stormy || !self.is_before_the_calm() {
                 return;
             }
             for copy in self.queues.peek(&self.dead_letters) {
