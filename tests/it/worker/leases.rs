@@ -1,0 +1,191 @@
+//! One owner and one outcome, through duplicates, long jobs, crashes and pauses.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{SHORT_LEASE, Shop, ShortLease, crashes, failures, order};
+use crate::support::{Gateway, Latch, Process, Reply, Stack, eventually, until};
+
+async fn polling<const COUNT: usize>(start: impl Fn() -> Process) -> [Process; COUNT] {
+    let workers = std::array::from_fn(|_| start());
+    for worker in &workers {
+        worker.logged("polling").await;
+    }
+    workers
+}
+
+#[tokio::test]
+async fn copies_of_a_job_across_workers_run_once() {
+    for stack in [Stack::standard().await, Stack::standard_on_ministack().await] {
+        let gateway = Gateway::start(|_| Reply::ok().after(Duration::from_millis(200))).await;
+        let shop = Shop { stack, gateway };
+        let worker = || shop.payments().short_lease().env("STEADFAST_CONCURRENCY", 4).start();
+        let _workers = polling::<3>(worker).await;
+
+        shop.stack.send_all((0..60).map(|copy| order(&format!("order-{}", copy / 6)))).await;
+
+        shop.assert_each_charged_once(10).await;
+    }
+}
+
+#[tokio::test]
+async fn equal_messages_without_a_key_are_different_jobs() {
+    let shop = Shop::accepting().await;
+    shop.stack.send_all(["{}", "{}"]).await;
+
+    let _worker = shop.test_worker().start();
+
+    shop.assert_each_charged_once(2).await;
+}
+
+#[tokio::test]
+async fn a_job_three_leases_long_runs_once() {
+    let shop = Shop::new(|_| Reply::ok().after(SHORT_LEASE * 3)).await;
+    let _workers = polling::<2>(|| shop.payments().short_lease().start()).await;
+
+    // The copy keeps coming back to see whether the lease has lapsed.
+    shop.stack.send_all([order("a"), order("a")]).await;
+
+    shop.assert_each_charged_once(1).await;
+    assert_eq!(shop.record("a").await["starts"], 1);
+}
+
+#[tokio::test]
+async fn a_message_is_hidden_while_it_runs_and_never_extended_after_its_delete() {
+    let answer = Latch::default();
+    let reply = Reply::ok().once(&answer);
+    let shop = Shop::new(move |_| reply.clone()).await;
+    let proxy = shop.stack.proxy().await;
+    shop.send_orders(5).await;
+    let _worker = shop.payments().short_lease().through(&proxy).start();
+    shop.gateway.called(5).await;
+
+    sleep(SHORT_LEASE * 3 / 2).await;
+    answer.open();
+    shop.assert_each_charged_once(5).await;
+    sleep(SHORT_LEASE / 2).await;
+
+    let (mut deleted, mut extensions) = (Vec::new(), 0);
+    for call in proxy.calls() {
+        let receipts = call.entries().iter().map(|entry| entry["ReceiptHandle"].clone());
+        for receipt in receipts.filter(|receipt| receipt.is_string() && receipt != "probe") {
+            assert!(!deleted.contains(&receipt), "{} came after the delete", call.action);
+            match &*call.action {
+                "DeleteMessageBatch" => deleted.push(receipt),
+                _ => extensions += 1,
+            }
+        }
+    }
+    assert_eq!(deleted.len(), 5);
+    assert!(extensions >= 5, "{extensions} extensions");
+}
+
+#[tokio::test]
+async fn a_killed_workers_job_is_taken_over_under_the_same_idempotency_key() {
+    let shop = Shop::new(|call| if call.nth == 1 { Reply::never() } else { Reply::ok() }).await;
+    shop.stack.send(order("a")).await;
+    // The timeout is longer than a test waits, so only the lease can bring the job back.
+    let payments = || shop.payments().short_lease().env("PAYMENTS_ATTEMPTS", 1);
+    let mut first = payments().env("STEADFAST_CONCURRENCY", 1).start();
+    shop.gateway.called(1).await;
+
+    first.kill();
+    let _second = payments().start();
+
+    shop.assert_all_done(1).await;
+    let [killed, recovered] = &shop.gateway.calls()[..] else { panic!("not two calls") };
+    assert_eq!(killed.key, recovered.key);
+    let record = shop.record("a").await;
+    assert_eq!((crashes(&record), failures(&record)), (1, 0));
+}
+
+#[tokio::test]
+async fn a_frozen_worker_that_wakes_cannot_change_the_outcome() {
+    let late_answer = Latch::default();
+    let latch = late_answer.clone();
+    // An order's id is what the frozen worker hears, and then what its successor hears.
+    let shop = Shop::new(move |call| {
+        let (late, prompt) = super::order_id(call).split_once('-').unwrap();
+        match call.nth {
+            1 => Reply::status(late.parse().unwrap()).once(&latch),
+            _ => Reply::status(prompt.parse().unwrap()),
+        }
+    })
+    .await;
+    let outcomes =
+        [("500-200", "done"), ("400-200", "done"), ("200-400", "discarded"), ("200-500", "dead")];
+    shop.stack.send_all(outcomes.map(|(order_id, _)| order(order_id))).await;
+    let payments = || shop.payments().short_lease().env("PAYMENTS_ATTEMPTS", 1);
+    let mut frozen = payments().env("STEADFAST_CONCURRENCY", outcomes.len()).start();
+    shop.gateway.called(outcomes.len()).await;
+    frozen.freeze();
+    let _successor = payments().start();
+    let mut records = Vec::new();
+    for (order_id, state) in outcomes {
+        records.push(shop.record_once(order_id, state).await);
+    }
+
+    late_answer.open();
+    frozen.thaw();
+
+    let refusals = || frozen.logs().matches("the lease passed to another worker").count();
+    until("the frozen worker to learn of its loss", || refusals() == outcomes.len()).await;
+    shop.stack.drained().await;
+    for ((order_id, _), record) in outcomes.into_iter().zip(records) {
+        assert_eq!(shop.record(order_id).await, record);
+        assert_eq!(shop.charges(order_id).len(), 2);
+    }
+    for letter in shop.stack.dead_letters(1).await {
+        assert_eq!(letter.marker["key"], "200-500");
+    }
+}
+
+#[tokio::test]
+async fn a_handler_that_blocks_every_runtime_thread_keeps_its_lease() {
+    let shop = Shop::new(|call| match &*call.path {
+        "/blocked" => Reply::ok().after(SHORT_LEASE * 2),
+        _ => Reply::ok(),
+    })
+    .await;
+    let task = json!({ "id": "a", "then": "block" });
+    let _workers = polling::<2>(|| shop.test_worker().short_lease().start()).await;
+
+    shop.stack.send_all([&task, &task]).await;
+
+    shop.assert_all_done(1).await;
+    let paths: Vec<_> = shop.gateway.calls().into_iter().map(|call| call.path).collect();
+    assert_eq!(paths, ["/tasks", "/blocked"]);
+}
+
+#[tokio::test]
+async fn a_job_that_kills_its_process_dies_as_crashed_and_spares_its_neighbours() {
+    // Long enough that the neighbours are running whenever the poison is, unless it runs alone.
+    let shop = Shop::new(|call| match call.body["id"].as_str() {
+        Some("poison") => Reply::ok().after(Duration::from_millis(1200)),
+        _ if call.nth <= 2 => Reply::never(),
+        _ => Reply::ok().after(Duration::from_millis(1500)),
+    })
+    .await;
+    let poison = json!({ "id": "poison", "then": "crash" });
+    shop.stack.send_all([poison, json!({ "id": "left" }), json!({ "id": "right" })]).await;
+    let start = || shop.test_worker().short_lease().env("STEADFAST_CONCURRENCY", 3).start();
+    let (mut worker, mut deaths) = (start(), 0);
+
+    eventually("the queue to drain", async || {
+        if worker.status().is_some() {
+            (worker, deaths) = (start(), deaths + 1);
+        }
+        (shop.stack.depth().await == 0).then_some(())
+    })
+    .await;
+
+    assert_eq!(deaths, 3);
+    let [letter] = &shop.stack.dead_letters(1).await[..] else { panic!("a neighbour died") };
+    assert_eq!([&letter.marker["key"], &letter.marker["reason"]], ["poison", "crashed"]);
+    for neighbour in ["left", "right"] {
+        let record = shop.stack.item_in_state(&format!("job#test#task#{neighbour}"), "done").await;
+        assert_eq!((crashes(&record), failures(&record)), (2, 0));
+    }
+}
