@@ -10,4 +10,14 @@ macro_rules! pages {
 #[doc = include_str!("../README.md")]
 mod readme {}
 
-pages!(architecture, idempotency, operating, practices, retries, sidekiq, testing);
+pages!(
+    architecture,
+    idempotency,
+    operating,
+    practices,
+    producers,
+    retries,
+    sidekiq,
+    testing,
+    workflows
+);

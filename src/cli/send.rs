@@ -135,7 +135,12 @@ impl Args {
 
     fn job(&self, json: String) -> anyhow::Result<Enqueue> {
         if let Err(error) = serde_json::from_str::<IgnoredAny>(&json) {
-            bail!("not JSON: {}", error.to_string().replace("at line 1 column", "at column"));
+            let cause = error.to_string().replace("at line 1 column", "at column");
+            let is_cut_short = error.is_eof() && self.json.as_deref() != Some(&json);
+            bail!(
+                "not JSON: {cause}{}",
+                if is_cut_short { "; each job must be on one line" } else { "" }
+            );
         }
         let field = |path: &Option<String>| {
             let missing = |path: &str| {
