@@ -1,1 +1,166 @@
-//! The inbox of dead and discarded jobs.
+//! The inbox: find, explain, retry and delete the jobs that have died.
+//!
+//! `steadfast dead` and `steadfast ui` are fronts for this module.
+//!
+//! ```no_run
+//! use steadfast::dead::{Bulk, Filter, Inbox};
+//!
+//! # async fn example() -> Result<(), steadfast::Error> {
+//! let inbox = Inbox::from_env().await?;
+//! inbox.catch_up().await?;
+//! let outage = inbox.select(&Filter::new().job("charge").error("503")).await?;
+//! let report = inbox.retry(&outage, Bulk::new().rate(50.0)).await?;
+//! println!("{} sent, {} held back", report.changed, report.held_back);
+//! # Ok(())
+//! # }
+//! ```
+
+mod amend;
+mod bulk;
+mod census;
+mod control;
+mod copies;
+mod filter;
+mod job;
+mod list;
+mod progress;
+mod replay;
+mod sweep;
+#[cfg(test)]
+pub(crate) mod tests;
+mod walk;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+pub use bulk::{Bulk, Report, Selection};
+pub use census::{Cause, Census};
+pub use control::QueueStats;
+pub use filter::{Filter, Status};
+pub use job::DeadJob;
+pub use progress::{Progress, Stage};
+pub use sweep::Synced;
+
+use crate::base::text::one_line;
+use crate::base::{Backoff, Error, ErrorKind, Result, Runtime, Timestamp};
+use crate::ledger::{Item, Ledger, Write, Written};
+use crate::message::RecordId;
+use crate::queue::{QueueInfo, Queues};
+use crate::settings::{Backend, Settings};
+
+const TRIES: usize = 5;
+
+/// The dead and discarded jobs of some queues. Clones share their connections.
+#[derive(Clone)]
+pub struct Inbox {
+    queues: Arc<[Watched]>,
+    sqs: Arc<dyn Queues>,
+    ledger: Arc<Ledger>,
+    runtime: Arc<Runtime>,
+    progress: Progress,
+}
+
+/// A queue whose jobs the inbox shows.
+struct Watched {
+    info: QueueInfo,
+    dead_letters_url: Option<String>,
+    /// Two sweeps at once would each hide copies from the other.
+    sweeping: tokio::sync::Mutex<()>,
+}
+
+impl Inbox {
+    /// The inbox of `STEADFAST_QUEUE` in `STEADFAST_TABLE`.
+    pub async fn from_env() -> Result<Self> {
+        Self::new(Settings::from_env()?).await
+    }
+
+    /// Finds the queues and their dead-letter queues. Look-ups by key need only the table.
+    pub async fn new(settings: Settings) -> Result<Self> {
+        Self::on(&settings, settings.connect().await?, Runtime::system(Handle::current())).await
+    }
+
+    pub(crate) async fn on(
+        settings: &Settings,
+        backend: Backend,
+        runtime: Arc<Runtime>,
+    ) -> Result<Self> {
+        let ledger = Arc::new(Ledger::new(backend.store()?.clone(), runtime.clone()));
+        let mut queues: Vec<Watched> = Vec::new();
+        for route in settings.routes()?.0 {
+            if queues.iter().any(|queue| queue.info.name == route.address.name) {
+                continue;
+            }
+            let info = backend.queues.open(&route.address).await?;
+            let dead_letters_url = match &info.redrive {
+                Some(redrive) => Some(backend.queues.open(&redrive.dead_letters).await?.url),
+                None => None,
+            };
+            queues.push(Watched { info, dead_letters_url, sweeping: Default::default() });
+        }
+        let progress = Progress::new();
+        Ok(Self { queues: queues.into(), sqs: backend.queues, ledger, runtime, progress })
+    }
+
+    /// The same inbox, with its long operations reporting to `progress` and stopped by it.
+    #[must_use]
+    pub fn with_progress(&self, progress: &Progress) -> Self {
+        Self { progress: progress.clone(), ..self.clone() }
+    }
+
+    /// The queues' names in SQS.
+    pub fn queues(&self) -> impl Iterator<Item = &str> {
+        self.queues.iter().map(|queue| &*queue.info.name)
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        self.runtime.now()
+    }
+
+    fn queue(&self, name: &str) -> Result<&Watched> {
+        self.queues.iter().find(|queue| queue.info.name == name).ok_or_else(|| {
+            let name = one_line(name, 80);
+            Error::new(ErrorKind::Missing, format!("queue `{name}` is not one of this inbox's"))
+        })
+    }
+
+    async fn read(&self, id: &RecordId) -> Result<Option<Item>> {
+        self.patiently(|| self.ledger.store.read(id)).await
+    }
+
+    async fn read_many(&self, mut ids: Vec<RecordId>) -> Result<BTreeMap<RecordId, Item>> {
+        ids.sort_unstable();
+        ids.dedup();
+        let items = self.patiently(|| self.ledger.store.read_many(&ids)).await?;
+        Ok(items.into_iter().map(|item| (item.id(), item)).collect())
+    }
+
+    async fn write(&self, write: Write) -> Result<Written> {
+        self.patiently(|| self.ledger.write(write.clone())).await
+    }
+
+    /// Rides out throttling and a lost reply, but not an outage: a person is waiting.
+    async fn patiently<T, Request>(&self, request: impl Fn() -> Request) -> Result<T>
+    where
+        Request: Future<Output = Result<T>>,
+    {
+        let mut backoff = Backoff::default();
+        for _ in 1..TRIES {
+            match request().await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => {}
+                answer => return answer,
+            }
+            backoff.pause(&self.runtime).await;
+        }
+        request().await
+    }
+}
+
+impl std::fmt::Debug for Inbox {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mut fields = formatter.debug_struct("Inbox");
+        fields.field("queues", &self.queues().collect::<Vec<_>>());
+        fields.field("table", &self.ledger.store.table()).finish_non_exhaustive()
+    }
+}

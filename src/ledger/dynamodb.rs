@@ -14,7 +14,7 @@ use aws_sdk_dynamodb::types::ReturnValuesOnConditionCheckFailure::AllOld;
 use aws_sdk_dynamodb::types::error::ConditionalCheckFailedException;
 use aws_sdk_dynamodb::types::{
     AttributeValue, BatchStatementErrorCodeEnum, BatchStatementRequest, CancellationReason,
-    ReturnValue, TransactWriteItem, Update,
+    KeysAndAttributes, ReturnValue, TransactWriteItem, Update,
 };
 
 use super::expression::{Attributes, Expressions, statement};
@@ -25,6 +25,8 @@ use crate::message::RecordId;
 
 const PARTIQL: &str = "dynamodb:PartiQLInsert and dynamodb:PartiQLUpdate";
 const TRANSACTION: &str = "dynamodb:TransactWriteItems";
+/// DynamoDB's limit on keys in one read.
+const MAX_KEYS: usize = 100;
 
 pub(crate) struct DynamoDb {
     client: Client,
@@ -95,6 +97,27 @@ impl Store for DynamoDb {
         let request = self.client.get_item().table_name(&self.table).consistent_read(true);
         let request = request.key(field::ID, AttributeValue::S(id.0.clone()));
         Ok(aws::call("dynamodb:GetItem", DEADLINE, request.send()).await?.item.map(Item::from))
+    }
+
+    async fn read_many(&self, ids: &[RecordId]) -> Result<Vec<Item>> {
+        let key = |id: &RecordId| [(field::ID.to_owned(), AttributeValue::S(id.0.clone()))].into();
+        let mut unread: Vec<Attributes> = ids.iter().map(key).collect();
+        let mut items = Vec::with_capacity(ids.len());
+        // A call reads at least one key or fails, so this ends.
+        while !unread.is_empty() {
+            let keys = KeysAndAttributes::builder()
+                .set_keys(Some(unread.split_off(unread.len().saturating_sub(MAX_KEYS))))
+                .consistent_read(true)
+                .build()
+                .map_err(|error| Error::invalid(error.to_string()))?;
+            let request = self.client.batch_get_item().request_items(&self.table, keys);
+            let output = aws::call("dynamodb:BatchGetItem", DEADLINE, request.send()).await?;
+            let found = output.responses.into_iter().flatten().flat_map(|(_, items)| items);
+            items.extend(found.map(Item::from));
+            let left = output.unprocessed_keys.into_iter().flatten();
+            unread.extend(left.flat_map(|(_, left)| left.keys));
+        }
+        Ok(items)
     }
 
     async fn write(&self, write: &Write) -> Result<Written> {

@@ -5,6 +5,7 @@ mod expression;
 mod item;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod memory;
+pub(crate) mod operator;
 mod pause;
 pub(crate) mod record;
 pub(crate) mod transition;
@@ -34,13 +35,22 @@ use crate::message::RecordId;
 /// DynamoDB's limit on statements in one call.
 const MAX_BATCH: usize = 25;
 
-/// A table. Every method is one request, which may take effect and still fail.
+/// A table. Every method but `read_many` is one request, which may take effect and still fail.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     fn table(&self) -> &str;
 
     /// A strongly consistent read.
     async fn read(&self, id: &RecordId) -> Result<Option<Item>>;
+
+    /// Strongly consistent reads of distinct ids: the items that exist, in any order.
+    async fn read_many(&self, ids: &[RecordId]) -> Result<Vec<Item>> {
+        let mut items = Vec::with_capacity(ids.len());
+        for id in ids {
+            items.extend(self.read(id).await?);
+        }
+        Ok(items)
+    }
 
     async fn write(&self, write: &Write) -> Result<Written>;
 

@@ -1,0 +1,113 @@
+//! Counting deaths by cause and by time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, SystemTime};
+
+use sha2::{Digest, Sha256};
+
+use super::walk::Entry;
+use super::{Filter, Inbox};
+use crate::base::text::hex;
+use crate::base::{Result, Timestamp};
+use crate::job::Reason;
+
+const HOUR: Duration = Duration::from_secs(3600);
+const MINUTE_MILLIS: i64 = 60_000;
+/// Stands for whatever differs between the errors of one cause.
+const ANYTHING: &str = "*";
+
+/// The jobs that a filter matches, counted.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Census {
+    /// How many there are.
+    pub total: u64,
+    /// The largest first.
+    pub causes: Vec<Cause>,
+    /// How many ended in each minute, by the minute's start.
+    pub by_minute: BTreeMap<SystemTime, u64>,
+}
+
+/// Jobs with one name and reason, whose errors differ only in keys, numbers and addresses.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Cause {
+    /// For [`Filter::cause`].
+    pub id: String,
+    /// Empty for messages that died without a job.
+    pub job: String,
+    /// Why they ended.
+    pub reason: Reason,
+    /// The error, with `*` for what may differ.
+    pub error: String,
+    /// How many jobs.
+    pub count: u64,
+    /// How many of them ended in the last hour.
+    pub last_hour: u64,
+    /// When the oldest ended.
+    pub first: SystemTime,
+    /// When the newest ended.
+    pub last: SystemTime,
+}
+
+impl Inbox {
+    /// Reads the whole index for the filter's queues and times, and no record.
+    pub async fn census(&self, filter: &Filter) -> Result<Census> {
+        let (mut census, now) = (Census::default(), self.now());
+        let mut causes = HashMap::new();
+        let mut walk = self.walk(filter)?;
+        while let Some(entry) = walk.next_match(filter).await? {
+            let at = entry.at.into();
+            let likeness = (entry.job.clone(), entry.reason.as_str(), entry.pattern());
+            let cause = causes.entry(likeness).or_insert_with(|| Cause {
+                id: entry.cause_id(),
+                job: entry.job.clone(),
+                reason: entry.reason,
+                error: entry.pattern(),
+                count: 0,
+                last_hour: 0,
+                first: at,
+                last: at,
+            });
+            cause.count += 1;
+            cause.last_hour += u64::from(entry.at + HOUR >= now);
+            cause.first = at;
+            census.total += 1;
+            let minute = Timestamp::from(entry.at.millis() / MINUTE_MILLIS * MINUTE_MILLIS);
+            *census.by_minute.entry(minute.into()).or_default() += 1;
+        }
+        census.causes = causes.into_values().collect();
+        census.causes.sort_by(|one, other| (other.count, &one.id).cmp(&(one.count, &other.id)));
+        Ok(census)
+    }
+}
+
+impl Entry {
+    pub(super) fn cause_id(&self) -> String {
+        let likeness = [&self.job, self.reason.as_str(), &self.pattern()].join("#");
+        hex(&Sha256::digest(likeness)[..5])
+    }
+
+    fn pattern(&self) -> String {
+        pattern(&self.error, &self.key)
+    }
+}
+
+/// Masks the words that tell one job from another. An HTTP status tells causes apart, so it stays.
+pub(super) fn pattern(error: &str, key: &str) -> String {
+    let is_in_word = |character: char| character.is_alphanumeric() || "-_.@".contains(character);
+    let (mut pattern, mut previous) = (String::with_capacity(error.len()), "");
+    for piece in error.split_inclusive(|character| !is_in_word(character)) {
+        let word = piece.trim_end_matches(|character| !is_in_word(character) || character == '.');
+        let is_status = matches!(word.parse(), Ok(100..=599_u16))
+            && ["http", "status", "code"].iter().any(|label| previous.eq_ignore_ascii_case(label));
+        let varies =
+            word.contains(|character: char| character.is_ascii_digit() || character == '@');
+        pattern.push_str(if word == key || (varies && !is_status) { ANYTHING } else { word });
+        pattern.push_str(&piece[word.len()..]);
+        if !word.is_empty() {
+            previous = word;
+        }
+    }
+    pattern
+}

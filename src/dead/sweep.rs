@@ -1,0 +1,280 @@
+//! Going through a dead-letter queue. SQS cannot list one, so each message is received, and those
+//! that stay are kept hidden until the end so that the rest can be reached.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::sync::MutexGuard;
+use tokio::time::Instant;
+
+use super::copies::Finding;
+use super::{DeadJob, Filter, Inbox, Stage, Watched};
+use crate::base::{ErrorKind, Result, Timestamp, unless, whole_seconds};
+use crate::message::Delivery;
+use crate::message::limits::{MAX_BATCH, MAX_HIDDEN};
+use crate::queue::QueueInfo;
+
+const CALLS_AT_ONCE: usize = 4;
+/// Short, so that what a killed sweep was about to delete soon comes back.
+const FIRST_HOLD: Duration = Duration::from_secs(10);
+/// For each message in the queue, how long those that stay are hidden.
+const HOLD_PER_MESSAGE: Duration = Duration::from_millis(50);
+const LAST_POLL: Duration = Duration::from_secs(1);
+/// Up to this many messages, looking is quicker than reasoning from counts.
+const FEW: usize = 200;
+
+/// What a pass through the dead-letter queues did.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct Synced {
+    /// Messages that the inbox did not know, and now lists.
+    pub taken_in: u64,
+    /// Copies deleted, because their jobs had been retried or deleted, or had another copy.
+    pub removed: u64,
+    /// Messages left in the queue.
+    pub kept: u64,
+    /// About how many could not be seen: hidden by another reader, or behind a FIFO group's head.
+    pub unseen: u64,
+}
+
+impl std::ops::AddAssign for Synced {
+    fn add_assign(&mut self, other: Self) {
+        self.taken_in += other.taken_in;
+        self.removed += other.removed;
+        self.kept += other.kept;
+        self.unseen += other.unseen;
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    /// Stops at as many messages as SQS said that there were.
+    Counted,
+    /// Trusts no count, and waits for what a killed sweep left hidden.
+    Everything,
+}
+
+/// A copy that stays, and the job that it stands for, with its body.
+pub(super) struct Kept {
+    pub job: DeadJob,
+    pub is_new: bool,
+    pub copy_id: String,
+}
+
+/// Call [`Sweep::finish`], or the copies stay hidden until their time runs out.
+pub(super) struct Sweep<'a> {
+    inbox: &'a Inbox,
+    queue: &'a Watched,
+    /// `None` if the queue has no dead-letter queue.
+    dead_letters: Option<QueueInfo>,
+    reach: Reach,
+    started: Timestamp,
+    last_advance: Instant,
+    seen: HashSet<String>,
+    /// The latest receipt of each message that stays, by its id.
+    held: HashMap<String, String>,
+    /// The one copy that stays for each death.
+    copy_of: HashMap<String, String>,
+    outcome: Result<Synced>,
+    is_over: bool,
+    _alone: MutexGuard<'a, ()>,
+}
+
+impl Inbox {
+    /// Makes the dead-letter queues agree with the inbox, by receiving every message in them.
+    ///
+    /// Messages that the ledger does not know are taken in, and obsolete copies are deleted.
+    pub async fn sync(&self) -> Result<Synced> {
+        let mut synced = Synced::default();
+        for queue in self.queues.iter() {
+            synced += self.sweep(queue, Reach::Everything).await?.run().await?;
+        }
+        Ok(synced)
+    }
+
+    /// [Syncs](Self::sync) each dead-letter queue that is small, or whose count is not the inbox's.
+    pub async fn catch_up(&self) -> Result<Synced> {
+        let mut synced = Synced::default();
+        for queue in self.queues.iter() {
+            if self.may_disagree(queue).await? {
+                synced += self.sweep(queue, Reach::Counted).await?.run().await?;
+            }
+        }
+        Ok(synced)
+    }
+
+    pub(super) async fn describe_dead_letters(&self, queue: &Watched) -> Result<Option<QueueInfo>> {
+        let Some(url) = &queue.dead_letters_url else { return Ok(None) };
+        self.patiently(|| self.sqs.describe(url)).await.map(Some)
+    }
+
+    pub(super) async fn may_disagree(&self, queue: &Watched) -> Result<bool> {
+        let copies = self.describe_dead_letters(queue).await?.as_ref().map_or(0, size);
+        if copies <= FEW {
+            return Ok(copies > 0);
+        }
+        let (dead, mut count) = (Filter::new().queue(&queue.info.name), 0);
+        let mut walk = self.walk(&dead)?;
+        while walk.next_match(&dead).await?.is_some() {
+            count += 1;
+        }
+        Ok(count != copies)
+    }
+
+    pub(super) async fn sweep<'a>(&'a self, queue: &'a Watched, reach: Reach) -> Result<Sweep<'a>> {
+        self.progress.report(Stage::Syncing, 0, 0);
+        let alone = queue.sweeping.lock().await;
+        Ok(Sweep {
+            inbox: self,
+            queue,
+            dead_letters: self.describe_dead_letters(queue).await?,
+            reach,
+            started: self.now(),
+            last_advance: Instant::now(),
+            seen: HashSet::new(),
+            held: HashMap::new(),
+            copy_of: HashMap::new(),
+            outcome: Ok(Synced::default()),
+            is_over: false,
+            _alone: alone,
+        })
+    }
+}
+
+pub(super) fn size(queue: &QueueInfo) -> usize {
+    usize::try_from(queue.depth.visible + queue.depth.hidden).unwrap_or(usize::MAX)
+}
+
+impl Sweep<'_> {
+    async fn run(mut self) -> Result<Synced> {
+        while self.next().await.is_some() {}
+        self.finish().await
+    }
+
+    /// Deals with the next few messages and gives those that stay. An error waits for `finish`.
+    pub async fn next(&mut self) -> Option<Vec<Kept>> {
+        if self.is_over || self.outcome.is_err() || self.inbox.progress.is_stopped() {
+            return None;
+        }
+        let dead_letters = self.dead_letters.clone()?;
+        self.round(&dead_letters).await.map_err(|error| self.outcome = Err(error)).ok()
+    }
+
+    async fn round(&mut self, dead_letters: &QueueInfo) -> Result<Vec<Kept>> {
+        let mut copies = self.receive(&dead_letters.url).await?;
+        // SQS may deliver a message twice, and then only the later receipt is good.
+        self.held.extend(copies.iter().map(|copy| (copy.id.clone(), copy.receipt.clone())));
+        let mut distinct = HashSet::new();
+        copies.retain(|copy| distinct.insert(copy.id.clone()));
+        self.note_advance(&copies, dead_letters);
+
+        let findings = self.inbox.judge(&self.queue.info.name, dead_letters, &copies).await?;
+        let (mut kept, mut obsolete) = (Vec::new(), Vec::new());
+        for (Delivery { id, .. }, finding) in copies.into_iter().zip(findings) {
+            match finding {
+                Finding::Current { job, is_new } => {
+                    let first = self.copy_of.entry(job.ending.death.clone());
+                    if *first.or_insert_with(|| id.clone()) != id && !is_new {
+                        obsolete.push(id);
+                        continue;
+                    }
+                    self.count(|synced| synced.taken_in += u64::from(is_new));
+                    kept.push(Kept { job: *job, is_new, copy_id: id });
+                }
+                Finding::Obsolete => obsolete.push(id),
+                Finding::NotOurs => {}
+            }
+        }
+        self.remove(&obsolete).await?;
+        let count = u32::try_from(size(dead_letters)).unwrap_or(u32::MAX);
+        let hold = (HOLD_PER_MESSAGE * count).min(MAX_HIDDEN / 2);
+        if hold > FIRST_HOLD {
+            let staying: Vec<_> = distinct.iter().filter_map(|id| self.held.get(id)).collect();
+            self.hide(&staying, hold).await?;
+        }
+        Ok(kept)
+    }
+
+    /// Short polls are quick, but only a long poll shows that nothing is left.
+    async fn receive(&self, url: &str) -> Result<Vec<Delivery>> {
+        let inbox = self.inbox;
+        let poll =
+            |wait| inbox.patiently(move || inbox.sqs.receive(url, MAX_BATCH, wait, FIRST_HOLD));
+        let copies = try_join_all((0..CALLS_AT_ONCE).map(|_| poll(Duration::ZERO))).await?;
+        if copies.iter().all(Vec::is_empty) {
+            let last = unless(inbox.progress.stopping.cancelled(), poll(LAST_POLL)).await;
+            return last.unwrap_or(Ok(Vec::new()));
+        }
+        Ok(copies.into_iter().flatten().collect())
+    }
+
+    /// Jobs may go on dying, so only a message from before the start keeps the sweep going.
+    fn note_advance(&mut self, copies: &[Delivery], dead_letters: &QueueInfo) {
+        for copy in copies {
+            if self.seen.insert(copy.id.clone()) && copy.sent_at <= self.started {
+                self.last_advance = Instant::now();
+            }
+        }
+        let (seen, expected) = (self.seen.len(), size(dead_letters));
+        self.inbox.progress.report(Stage::Syncing, seen, expected);
+        let idle = self.last_advance.elapsed();
+        self.is_over = match (self.reach, seen >= expected) {
+            (Reach::Counted, true) => true,
+            (Reach::Everything, false) if dead_letters.depth.hidden > 0 => {
+                idle > FIRST_HOLD + LAST_POLL
+            }
+            (_, true) => copies.is_empty() || idle > LAST_POLL,
+            (_, false) => copies.is_empty() || idle > FIRST_HOLD,
+        };
+    }
+
+    fn count(&mut self, change: impl FnOnce(&mut Synced)) {
+        self.outcome.iter_mut().next().map(change);
+    }
+
+    /// Deletes these copies from the queue.
+    pub async fn remove(&mut self, copy_ids: &[String]) -> Result<()> {
+        let receipts: Vec<_> =
+            copy_ids.iter().filter_map(|id| self.held.get(id)).cloned().collect();
+        let (inbox, url) = (self.inbox, self.url());
+        let delete = |batch| inbox.patiently(move || inbox.sqs.delete(url, batch));
+        let removed = successes(try_join_all(receipts.chunks(MAX_BATCH).map(delete)).await?)?;
+        self.count(|synced| synced.removed += removed);
+        copy_ids.iter().for_each(|id| drop(self.held.remove(id)));
+        Ok(())
+    }
+
+    async fn hide(&self, receipts: &[&String], time: Duration) -> Result<()> {
+        let (inbox, url) = (self.inbox, self.url());
+        for receipts in receipts.chunks(MAX_BATCH * CALLS_AT_ONCE) {
+            let changes: Vec<_> =
+                receipts.iter().map(|receipt| ((*receipt).clone(), whole_seconds(time))).collect();
+            let hide = |batch| inbox.patiently(move || inbox.sqs.hide(url, batch));
+            successes(try_join_all(changes.chunks(MAX_BATCH).map(hide)).await?)?;
+        }
+        Ok(())
+    }
+
+    fn url(&self) -> &str {
+        self.dead_letters.as_ref().map_or("", |queue| &queue.url)
+    }
+
+    /// Makes the copies that stay visible again.
+    pub async fn finish(self) -> Result<Synced> {
+        let released = self.hide(&self.held.values().collect::<Vec<_>>(), Duration::ZERO).await;
+        let expected = self.dead_letters.as_ref().map_or(0, size);
+        let synced = self.outcome.and_then(|synced| released.map(|()| synced))?;
+        let unseen = expected.saturating_sub(self.seen.len()) as u64;
+        Ok(Synced { kept: self.held.len() as u64, unseen, ..synced })
+    }
+}
+
+/// A receipt that has lapsed, or an entry that SQS dropped, is left to the next sweep.
+fn successes(batches: Vec<Vec<Result<()>>>) -> Result<u64> {
+    batches.into_iter().flatten().try_fold(0, |count, entry| match entry {
+        Ok(()) => Ok(count + 1),
+        Err(error) if error.kind() == ErrorKind::Denied => Err(error),
+        Err(_) => Ok(count),
+    })
+}
