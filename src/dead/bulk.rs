@@ -230,7 +230,7 @@ impl<'a> Run<'a> {
     /// Waits until the rate allows `jobs` more, and says whether to go on.
     async fn take_turn(&mut self, jobs: usize) -> bool {
         if let Some(rate) = self.bulk.rate.filter(|_| !self.bulk.dry_run) {
-            unless(self.inbox.progress.stopping.cancelled(), sleep_until(self.next_turn)).await;
+            unless(self.inbox.progress.stopped(), sleep_until(self.next_turn)).await;
             let spacing = Duration::try_from_secs_f64(jobs as f64 / rate).unwrap_or(FAR_FUTURE);
             self.next_turn = Instant::now() + spacing.min(FAR_FUTURE);
         }

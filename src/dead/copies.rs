@@ -55,14 +55,14 @@ impl Inbox {
         queue: &str,
         dead_letters: &QueueInfo,
         copies: &[Delivery],
+        last_in_group: &mut BTreeMap<Option<String>, Timestamp>,
     ) -> Result<Vec<Finding>> {
-        let mut last_in_group = BTreeMap::new();
         let mut cases = Vec::with_capacity(copies.len());
         for copy in copies {
             let mut at = self.now();
             // Replays go in order of time, so a group's times must rise even within a millisecond.
             if dead_letters.is_fifo() {
-                let last = last_in_group.entry(&copy.message.group).or_default();
+                let last = last_in_group.entry(copy.message.group.clone()).or_default();
                 at = copy.sent_at.max(*last + Duration::from_millis(1));
                 *last = at;
             }
@@ -88,10 +88,9 @@ impl Case<'_> {
         copy_note_id(self.queue, &self.copy.id)
     }
 
-    /// The record that it gets if it is taken in. A replay shares its origin with its earlier death.
+    /// The record that it gets if it is taken in. Not by its origin, which a replay would share.
     fn stray_id(&self) -> RecordId {
-        let id = if self.marker.is_some() { &self.copy.id } else { self.copy.origin().0 };
-        RecordId::message(self.queue, id)
+        RecordId::message(self.queue, &self.copy.id)
     }
 
     /// The same for every sweep that meets this message.

@@ -13,8 +13,8 @@ use crate::message::{Marker, Message, attribute};
 /// A job in the inbox, as a consistent read found it. It serializes as `steadfast dead list --json` does.
 #[derive(Clone)]
 pub struct DeadJob {
-    /// Its `ending` has no message: that is in the field below.
     pub(crate) record: JobRecord,
+    /// The record's own `ending` is left without its message, so that a body is held once.
     pub(crate) ending: Ending,
     status: Status,
     pub(super) at: Timestamp,

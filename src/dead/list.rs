@@ -39,9 +39,6 @@ impl Inbox {
             if entries.len() < READ_BATCH {
                 return Ok(ControlFlow::Continue(()));
             }
-            if self.progress.is_stopped() {
-                return Ok(ControlFlow::Break(()));
-            }
         }
     }
 

@@ -29,6 +29,8 @@ mod sweep;
 #[cfg(test)]
 pub(crate) mod tests;
 mod walk;
+#[cfg(feature = "web")]
+pub(crate) mod words;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,6 +40,8 @@ use tokio::runtime::Handle;
 pub use bulk::{Bulk, Report, Selection};
 pub use census::{Cause, Census};
 pub use control::QueueStats;
+#[cfg(feature = "web")]
+pub(crate) use control::job_id;
 pub use filter::{Filter, Status};
 pub use job::DeadJob;
 pub use progress::{Progress, Stage};

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Debug, Clone, Default)]
 pub struct Progress {
     position: Arc<Mutex<(Stage, u64, u64)>>,
-    pub(super) stopping: CancellationToken,
+    stopping: CancellationToken,
 }
 
 /// What a long operation is doing.
@@ -44,6 +44,10 @@ impl Progress {
     /// Whether [`stop`](Self::stop) was called.
     pub fn is_stopped(&self) -> bool {
         self.stopping.is_cancelled()
+    }
+
+    pub(crate) async fn stopped(&self) {
+        self.stopping.cancelled().await;
     }
 
     pub(super) fn report(&self, stage: Stage, done: usize, total: usize) {

@@ -1,7 +1,7 @@
 //! Going through a dead-letter queue. SQS cannot list one, so each message is received, and those
 //! that stay are kept hidden until the end so that the rest can be reached.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -11,9 +11,10 @@ use tokio::time::Instant;
 use super::copies::Finding;
 use super::{DeadJob, Filter, Inbox, Stage, Watched};
 use crate::base::{ErrorKind, Result, Timestamp, unless, whole_seconds};
-use crate::message::Delivery;
+use crate::job::Reason;
 use crate::message::limits::{MAX_BATCH, MAX_HIDDEN};
-use crate::queue::QueueInfo;
+use crate::message::{Delivery, Marker, Message};
+use crate::queue::{Outgoing, QueueInfo, send_all};
 
 const CALLS_AT_ONCE: usize = 4;
 /// Short, so that what a killed sweep was about to delete soon comes back.
@@ -76,6 +77,9 @@ pub(super) struct Sweep<'a> {
     held: HashMap<String, String>,
     /// The one copy that stays for each death.
     copy_of: HashMap<String, String>,
+    /// The ids of the marked copies that this sweep sent.
+    sent: HashSet<String>,
+    last_in_group: BTreeMap<Option<String>, Timestamp>,
     outcome: Result<Synced>,
     is_over: bool,
     _alone: MutexGuard<'a, ()>,
@@ -135,6 +139,8 @@ impl Inbox {
             seen: HashSet::new(),
             held: HashMap::new(),
             copy_of: HashMap::new(),
+            sent: HashSet::new(),
+            last_in_group: BTreeMap::new(),
             outcome: Ok(Synced::default()),
             is_over: false,
             _alone: alone,
@@ -169,23 +175,31 @@ impl Sweep<'_> {
         copies.retain(|copy| distinct.insert(copy.id.clone()));
         self.note_advance(&copies, dead_letters);
 
-        let findings = self.inbox.judge(&self.queue.info.name, dead_letters, &copies).await?;
-        let (mut kept, mut obsolete) = (Vec::new(), Vec::new());
-        for (Delivery { id, .. }, finding) in copies.into_iter().zip(findings) {
+        let (queue, times) = (&self.queue.info.name, &mut self.last_in_group);
+        let findings = self.inbox.judge(queue, dead_letters, &copies, times).await?;
+        let (mut kept, mut obsolete, mut to_mark) = (Vec::new(), Vec::new(), Vec::new());
+        for (copy, finding) in copies.into_iter().zip(findings) {
             match finding {
                 Finding::Current { job, is_new } => {
-                    let first = self.copy_of.entry(job.ending.death.clone());
-                    if *first.or_insert_with(|| id.clone()) != id && !is_new {
-                        obsolete.push(id);
+                    if let Some(marked) = marked_copy(&job, &copy, dead_letters) {
+                        to_mark.push((copy.id.clone(), marked));
+                    } else if *self
+                        .copy_of
+                        .entry(job.ending.death.clone())
+                        .or_insert(copy.id.clone())
+                        != copy.id
+                    {
+                        obsolete.push(copy.id);
                         continue;
                     }
                     self.count(|synced| synced.taken_in += u64::from(is_new));
-                    kept.push(Kept { job: *job, is_new, copy_id: id });
+                    kept.push(Kept { job: *job, is_new, copy_id: copy.id });
                 }
-                Finding::Obsolete => obsolete.push(id),
+                Finding::Obsolete => obsolete.push(copy.id),
                 Finding::NotOurs => {}
             }
         }
+        self.replace(to_mark, dead_letters).await?;
         self.remove(&obsolete).await?;
         let count = u32::try_from(size(dead_letters)).unwrap_or(u32::MAX);
         let hold = (HOLD_PER_MESSAGE * count).min(MAX_HIDDEN / 2);
@@ -203,7 +217,7 @@ impl Sweep<'_> {
             |wait| inbox.patiently(move || inbox.sqs.receive(url, MAX_BATCH, wait, FIRST_HOLD));
         let copies = try_join_all((0..CALLS_AT_ONCE).map(|_| poll(Duration::ZERO))).await?;
         if copies.iter().all(Vec::is_empty) {
-            let last = unless(inbox.progress.stopping.cancelled(), poll(LAST_POLL)).await;
+            let last = unless(inbox.progress.stopped(), poll(LAST_POLL)).await;
             return last.unwrap_or(Ok(Vec::new()));
         }
         Ok(copies.into_iter().flatten().collect())
@@ -212,7 +226,8 @@ impl Sweep<'_> {
     /// Jobs may go on dying, so only a message from before the start keeps the sweep going.
     fn note_advance(&mut self, copies: &[Delivery], dead_letters: &QueueInfo) {
         for copy in copies {
-            if self.seen.insert(copy.id.clone()) && copy.sent_at <= self.started {
+            let is_new = !self.sent.contains(&copy.id) && self.seen.insert(copy.id.clone());
+            if is_new && copy.sent_at <= self.started {
                 self.last_advance = Instant::now();
             }
         }
@@ -230,19 +245,42 @@ impl Sweep<'_> {
     }
 
     fn count(&mut self, change: impl FnOnce(&mut Synced)) {
-        self.outcome.iter_mut().next().map(change);
+        if let Ok(synced) = &mut self.outcome {
+            change(synced);
+        }
     }
 
-    /// Deletes these copies from the queue.
+    /// Sends each message in place of the copy with that id. A copy that SQS will not replace stays.
+    async fn replace(&mut self, copies: Vec<(String, Message)>, queue: &QueueInfo) -> Result<()> {
+        let runtime = &self.inbox.runtime;
+        let outgoing = |message| Outgoing::new(message, queue.is_fifo(), runtime.token());
+        let (ids, messages): (Vec<_>, Vec<_>) =
+            copies.into_iter().map(|(id, message)| (id, outgoing(message))).unzip();
+        let sent = send_all(&*self.inbox.sqs, &queue.url, messages, runtime).await;
+        let (replaced, sent): (Vec<_>, Vec<_>) =
+            ids.into_iter().zip(sent).filter_map(|(id, sent)| Some((id, sent.ok()?))).unzip();
+        self.sent.extend(sent);
+        self.delete(&replaced).await.map(drop)
+    }
+
+    /// Deletes these copies as obsolete.
     pub async fn remove(&mut self, copy_ids: &[String]) -> Result<()> {
+        let removed = self.delete(copy_ids).await?;
+        self.count(|synced| synced.removed += removed);
+        Ok(())
+    }
+
+    async fn delete(&mut self, copy_ids: &[String]) -> Result<u64> {
         let receipts: Vec<_> =
             copy_ids.iter().filter_map(|id| self.held.get(id)).cloned().collect();
         let (inbox, url) = (self.inbox, self.url());
         let delete = |batch| inbox.patiently(move || inbox.sqs.delete(url, batch));
         let removed = successes(try_join_all(receipts.chunks(MAX_BATCH).map(delete)).await?)?;
-        self.count(|synced| synced.removed += removed);
-        copy_ids.iter().for_each(|id| drop(self.held.remove(id)));
-        Ok(())
+        for id in copy_ids {
+            self.held.remove(id);
+            self.sent.remove(id);
+        }
+        Ok(removed)
     }
 
     async fn hide(&self, receipts: &[&String], time: Duration) -> Result<()> {
@@ -266,8 +304,20 @@ impl Sweep<'_> {
         let expected = self.dead_letters.as_ref().map_or(0, size);
         let synced = self.outcome.and_then(|synced| released.map(|()| synced))?;
         let unseen = expected.saturating_sub(self.seen.len()) as u64;
-        Ok(Synced { kept: self.held.len() as u64, unseen, ..synced })
+        let not_held = self.sent.iter().filter(|id| !self.held.contains_key(*id)).count();
+        Ok(Synced { kept: (self.held.len() + not_held) as u64, unseen, ..synced })
     }
+}
+
+/// A marked copy for a message that was taken in, if there is room. Redriven from the AWS console,
+/// it then keeps its identity and leaves the inbox.
+fn marked_copy(job: &DeadJob, copy: &Delivery, dead_letters: &QueueInfo) -> Option<Message> {
+    let is_marked = || Marker::of(&copy.message).is_some_and(|it| it.death == job.ending.death);
+    if job.reason() != Reason::MovedBySqs || is_marked() {
+        return None;
+    }
+    let marked = job.ending.marker(&job.record.0.id, 0).mark(&job.ending.message);
+    marked.check(dead_letters.max_bytes).ok().map(|()| marked)
 }
 
 /// A receipt that has lapsed, or an entry that SQS dropped, is left to the next sweep.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use futures_util::future::try_join_all;
 
 use super::{Filter, Inbox, Status, Watched};
-use crate::base::{Result, Timestamp};
+use crate::base::{Error, Result, Timestamp};
 use crate::job::Reason;
 use crate::ledger::operator::{is_retried, retried_shard};
 use crate::ledger::record::{DEATH, INBOX_SHARDS};
@@ -85,6 +85,9 @@ impl Inbox {
 impl Walk<'_> {
     pub async fn next(&mut self) -> Result<Option<Entry>> {
         while self.shards.iter().any(|shard| shard.read.is_empty() && shard.next_page.is_some()) {
+            if self.inbox.progress.is_stopped() {
+                return Err(Error::unavailable("stopped while finding jobs"));
+            }
             // Shards run out at about the same time, so one wait serves them all.
             let inbox = self.inbox;
             try_join_all(self.shards.iter_mut().map(|shard| shard.top_up(inbox))).await?;

@@ -1,0 +1,169 @@
+//! `dead retry` and `dead delete`.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, bail, ensure};
+use clap::ArgGroup;
+
+use super::filter::Filters;
+use super::terminal::{confirm, printable, say, say_json};
+use super::{Desk, Plain};
+use crate::dead::{Bulk, DeadJob, Report, Selection, Stage, words};
+use crate::message::limits::MAX_BYTES;
+
+const CONDITIONS: [&str; 7] = ["job", "key", "reason", "error", "cause", "since", "until"];
+
+#[derive(clap::Args)]
+#[command(group(ArgGroup::new("which").args(["names", "all"]).args(CONDITIONS).multiple(true).required(true)))]
+pub(in crate::cli) struct Args {
+    /// The jobs' keys or ids
+    #[arg(value_name = "KEY", conflicts_with_all = ["all", "filter", "status"])]
+    names: Vec<String>,
+    /// Every job that the filters, if any, match
+    #[arg(long)]
+    all: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    /// Say what would happen, and stop
+    #[arg(long)]
+    dry_run: bool,
+    /// At most this many jobs a second
+    #[arg(long, value_name = "PER_SECOND", value_parser = rate)]
+    rate: Option<f64>,
+    /// Do not go through the dead-letter queue; its copies wait for `dead sync`
+    #[arg(long)]
+    no_sync: bool,
+    #[command(flatten)]
+    pub plain: Plain,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Retry {
+    /// Retry even if the downstream key has expired, or an at-most-once step may have happened
+    #[arg(long)]
+    force: bool,
+    /// Send one job with this file, or `-` for standard input, as its body
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["all", "filter"])]
+    payload: Option<PathBuf>,
+    /// Record one job's at-most-once step as finished, so that the retry carries on after it
+    #[arg(long, value_name = "NAME", requires = "result", conflicts_with_all = ["all", "filter"])]
+    step: Option<String>,
+    /// What that step gave
+    #[arg(long, value_name = "JSON", requires = "step")]
+    result: Option<String>,
+    #[command(flatten)]
+    pub args: Args,
+}
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate: &f64| *rate > 0.0 && rate.is_finite());
+    rate.ok_or("expected a number above zero")
+}
+
+impl Args {
+    fn bulk(&self) -> Bulk {
+        let bulk = Bulk::new().dry_run(self.dry_run).leave_copies(self.no_sync);
+        self.rate.into_iter().fold(bulk, Bulk::rate)
+    }
+}
+
+impl Desk {
+    pub(super) async fn retry(&self, retry: Retry) -> anyhow::Result<()> {
+        let args = &retry.args;
+        let selection = if retry.payload.is_some() || retry.step.is_some() {
+            Selection::of([&self.amended(&retry).await?])
+        } else {
+            self.confirmed(args, |jobs| format!("Retry {jobs}?")).await?
+        };
+        let report =
+            self.watch(self.inbox.retry(&selection, args.bulk().force(retry.force))).await?;
+        conclude(&report, Stage::Retrying, args)
+    }
+
+    pub(super) async fn delete(&self, args: Args) -> anyhow::Result<()> {
+        let question = |jobs| format!("Delete {jobs}, payloads included, for good?");
+        let selection = self.confirmed(&args, question).await?;
+        let report = self.watch(self.inbox.delete(&selection, args.bulk())).await?;
+        conclude(&report, Stage::Deleting, &args)
+    }
+
+    async fn confirmed(
+        &self,
+        args: &Args,
+        question: impl Fn(String) -> String,
+    ) -> anyhow::Result<Selection> {
+        let selection = if args.names.is_empty() {
+            if !args.no_sync {
+                self.watch(self.inbox.catch_up()).await?;
+            }
+            self.watch(self.inbox.select(&args.filters.filter())).await?
+        } else {
+            let mut jobs = Vec::new();
+            for name in &args.names {
+                jobs.push(self.named(name).await?);
+            }
+            Selection::of(&jobs)
+        };
+        if !(args.yes || args.dry_run || selection.is_empty()) {
+            confirm(&question(words::jobs(selection.len() as u64)), &self.progress).await?;
+        }
+        Ok(selection)
+    }
+
+    /// The one job named, changed as asked once it is certain to be sent.
+    async fn amended(&self, retry: &Retry) -> anyhow::Result<DeadJob> {
+        let [name] = &retry.args.names[..] else { bail!("--payload and --step are for one job") };
+        let payload = retry.payload.as_deref().map(read_payload).transpose()?;
+        let mut job = self.named(name).await?;
+        if retry.args.dry_run || (!retry.force && job.hazard(true, self.inbox.now()).is_some()) {
+            return Ok(job);
+        }
+        if !retry.args.yes {
+            confirm(&format!("Change and retry {}?", job.id()), &self.progress).await?;
+        }
+        if let Some((step, result)) = retry.step.as_ref().zip(retry.result.as_ref()) {
+            job = self.inbox.finish_step(&job, step, result).await?;
+        }
+        if let Some(payload) = payload {
+            job = self.inbox.correct_payload(&job, &payload).await?;
+        }
+        Ok(job)
+    }
+}
+
+fn read_payload(path: &Path) -> anyhow::Result<String> {
+    let read = || {
+        let input: Box<dyn Read> = match path == Path::new("-") {
+            true => Box::new(std::io::stdin()),
+            false => Box::new(std::fs::File::open(path)?),
+        };
+        let mut bytes = Vec::new();
+        input.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() <= MAX_BYTES, "it is over SQS's limit of {MAX_BYTES} bytes");
+        Ok(String::from_utf8(bytes)?.trim_end_matches(['\r', '\n']).to_owned())
+    };
+    read().with_context(|| format!("cannot read the payload from {}", path.display()))
+}
+
+fn conclude(report: &Report, action: Stage, args: &Args) -> anyhow::Result<()> {
+    let said = match args.plain.json {
+        true => say_json(report),
+        false => say(words::outcome(report, action, args.dry_run).join("\n")),
+    };
+    for problem in &report.problems {
+        eprintln!("{}", printable(problem));
+    }
+    if report.dead_letters.taken_in > 0 {
+        eprintln!("The jobs just taken in were not among those selected; run this again for them.");
+    }
+    if !args.dry_run {
+        ensure!(report.failed == 0, "{} could not be sent", words::jobs(report.failed));
+        let held_back = words::jobs(report.held_back);
+        ensure!(report.held_back == 0, "{held_back} held back; check, then retry with --force");
+    }
+    Ok(said?)
+}

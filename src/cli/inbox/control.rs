@@ -1,0 +1,160 @@
+//! `lookup`, `forget`, `stats`, `pause` and `resume`.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use super::Plain;
+use super::read::{say_facts, say_history};
+use super::terminal::{confirm, say, say_json, say_table};
+use crate::cli::options::{Aws, Target};
+use crate::dead::words::{self, number, utc};
+use crate::dead::{Filter, Inbox, Progress, QueueStats, Status};
+use crate::ledger::JobRecord;
+
+#[derive(clap::Args)]
+struct Identity {
+    /// The name given to `App::new`
+    app: String,
+    /// The job's name, or its first name if it was renamed
+    job: String,
+    /// The job's key
+    key: String,
+    /// The ledger's DynamoDB table
+    #[arg(long, env = "STEADFAST_TABLE")]
+    table: String,
+    /// A key belongs to no queue. This is accepted so that one set of options serves every command.
+    #[arg(long = "queue", hide = true)]
+    _queue: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Lookup {
+    #[command(flatten)]
+    identity: Identity,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Forget {
+    #[command(flatten)]
+    identity: Identity,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Pause {
+    #[command(flatten)]
+    target: Target,
+    /// One job, in place of the whole queue
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+}
+
+impl Identity {
+    async fn look_up(&self, aws: &Aws) -> anyhow::Result<(Inbox, JobRecord)> {
+        let Self { app, job, key, table, .. } = self;
+        let inbox = Inbox::new(aws.settings("").await?.table(table.trim())).await?;
+        match inbox.look_up(app, job, key).await? {
+            Some(record) => Ok((inbox, record)),
+            None => anyhow::bail!(
+                "app `{app}` has no record of job `{job}` with key `{key}`: it has not started, or its record has expired"
+            ),
+        }
+    }
+}
+
+pub(super) async fn look_up(args: Lookup, aws: &Aws) -> anyhow::Result<()> {
+    let (_, record) = args.identity.look_up(aws).await?;
+    if args.json {
+        return Ok(say_json(&serde_json::json!({
+            "id": record.0.id,
+            "state": record.state(),
+            "attempts": record.failures(),
+            "crashes": record.crashes(),
+            "reason": record.reason(),
+            "error": record.error(),
+            "next_try": record.next_try().map(utc),
+            "ended_at": record.ended_at().map(utc),
+            "steps": record.steps().collect::<BTreeMap<_, _>>(),
+            "result": record.result(),
+        }))?);
+    }
+    let mut facts =
+        vec![("Id", record.0.id.to_string()), ("State", record.state().as_str().into())];
+    facts.extend(words::record_facts(&record, SystemTime::now()));
+    say_facts(facts)?;
+    Ok(say_history(&record)?)
+}
+
+pub(super) async fn forget(args: Forget, aws: &Aws) -> anyhow::Result<()> {
+    let (inbox, record) = args.identity.look_up(aws).await?;
+    let (id, state) = (&record.0.id, record.state().as_str());
+    if !args.yes {
+        let question = format!("Forget {id}, which is {state}, so that it can run again?");
+        confirm(&question, &Progress::new()).await?;
+    }
+    let Identity { app, job, key, .. } = &args.identity;
+    inbox.forget(app, job, key).await?;
+    Ok(say(format!("Forgot {id}."))?)
+}
+
+pub(super) async fn stats(args: Plain, aws: &Aws) -> anyhow::Result<()> {
+    #[derive(serde::Serialize)]
+    struct Line {
+        #[serde(flatten)]
+        stats: QueueStats,
+        dead: u64,
+        retried: u64,
+    }
+    let inbox = Inbox::new(args.target.settings(aws).await?).await?;
+    let mut lines = Vec::new();
+    for stats in inbox.stats().await? {
+        let filter = Filter::new().queue(&stats.queue);
+        let dead = inbox.census(&filter).await?.total;
+        let retried = inbox.census(&filter.status(Status::Retried)).await?.total;
+        lines.push(Line { stats, dead, retried });
+    }
+    if args.json {
+        return Ok(lines.iter().try_for_each(say_json)?);
+    }
+    let header =
+        ["QUEUE", "READY", "IN FLIGHT", "DELAYED", "DEAD LETTERS", "DEAD", "RETRIED", "PAUSED"];
+    let rows = lines.into_iter().map(|Line { stats, dead, retried }| {
+        [
+            stats.queue.clone(),
+            number(stats.ready),
+            number(stats.in_flight),
+            number(stats.delayed),
+            number(stats.dead_letters),
+            number(dead),
+            number(retried),
+            what_is_paused(&stats),
+        ]
+    });
+    Ok(say_table(Some(header), rows)?)
+}
+
+fn what_is_paused(stats: &QueueStats) -> String {
+    let whole = stats.paused.then(|| "the whole queue".to_owned());
+    let jobs = stats.paused_jobs.iter().map(|job| format!("job {job}"));
+    let paused: Vec<_> = whole.into_iter().chain(jobs).collect();
+    if paused.is_empty() { "nothing".to_owned() } else { paused.join(", ") }
+}
+
+pub(super) async fn pause(args: Pause, pauses: bool, aws: &Aws) -> anyhow::Result<()> {
+    let inbox = Inbox::new(args.target.settings(aws).await?).await?;
+    for queue in inbox.queues() {
+        match pauses {
+            true => inbox.pause(queue, args.job.as_deref()).await?,
+            false => inbox.resume(queue, args.job.as_deref()).await?,
+        }
+    }
+    for stats in inbox.stats().await? {
+        say(format!("Paused on {}: {}.", stats.queue, what_is_paused(&stats)))?;
+    }
+    Ok(())
+}
