@@ -35,6 +35,7 @@ impl MemoryStore {
         self.0.lock().items.get(id).cloned()
     }
 
+    #[cfg(test)]
     pub fn items(&self) -> Vec<Item> {
         self.0.lock().items.values().cloned().collect()
     }

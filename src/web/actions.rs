@@ -114,7 +114,8 @@ pub(super) async fn confirm(State(site): State<Arc<Site>>, params: Params) -> Pa
 
 pub(super) async fn run(State(site): State<Arc<Site>>, params: Params) -> Page {
     let (order, is_dry_run) = (Order::read(&params)?, params.get("dry_run").is_some());
-    order.fields.filter(site.now())?;
+    // A bad filter is refused now, not on the task's page.
+    let _ = order.fields.filter(site.now())?;
     let rate = params.get("rate").map(|rate| rate.trim().parse::<f64>()).transpose();
     let rate = rate.map_err(|_| Error::invalid("the rate must be a number of jobs a second"))?;
     let bulk = rate.into_iter().fold(Bulk::new().force(params.get("force").is_some()), Bulk::rate);
