@@ -27,7 +27,7 @@ mod progress;
 mod replay;
 mod sweep;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 mod walk;
 #[cfg(feature = "web")]
 pub(crate) mod words;

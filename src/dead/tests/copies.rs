@@ -1,0 +1,128 @@
+use super::*;
+use crate::job::Reason;
+use crate::message::Marker;
+
+#[tokio::test(start_paused = true)]
+async fn what_sqs_moved_is_taken_in_once_and_can_be_retried() {
+    let shop = Shop::new().await;
+    shop.send([order("a"), message("{}")]).await;
+    shop.exceed_max_receives().await;
+    for _ in 0..2 {
+        let reasons: Vec<_> = shop.listed(Status::Dead).await.iter().map(DeadJob::reason).collect();
+        assert_eq!((reasons, shop.copies().len()), (vec![Reason::MovedBySqs; 2], 2));
+    }
+    shop.retry_all().await;
+    assert_eq!(sorted(shop.recover().await), ["a", "message-1"]);
+    shop.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redrive_from_the_console_empties_the_inbox() {
+    let shop = Shop::new().await;
+    shop.run([order("died")]).await;
+    shop.send([message("{}")]).await;
+    shop.exceed_max_receives().await;
+    let moved = shop.matching(&Filter::new().reason(Reason::MovedBySqs)).await.remove(0);
+
+    assert_eq!(shop.kit.redrive(), 2);
+    assert_eq!(sorted(shop.recover().await), ["died", moved.key()]);
+    shop.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn records_survive_a_purge_of_the_dead_letter_queue() {
+    let shop = Shop::new().await;
+    shop.run([order("a")]).await;
+    shop.purge(&shop.dead_letters).await;
+    assert_eq!(shop.retry_all().await.changed, 1);
+    assert_eq!(shop.recover().await, ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_that_sqs_moves_back_unstarted_is_dead_again() {
+    let shop = Shop::new().await;
+    shop.run([order("a")]).await;
+    shop.retry_all().await;
+    shop.exceed_max_receives().await;
+    assert_eq!(shop.only_dead_job().await.reason(), Reason::Exhausted);
+
+    shop.retry_all().await;
+    assert_eq!((shop.listed(Status::Dead).await.len(), shop.copies().len()), (0, 0));
+    assert_eq!(shop.recover().await, ["a"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replay_that_sqs_moves_after_it_has_started_is_not_taken_for_the_old_copy() {
+    let shop = Shop::new().await;
+    shop.run([order("a")]).await;
+    shop.inbox.correct_payload(&shop.only_dead_job().await, r#"{"id":"b"}"#).await.unwrap();
+    shop.retry(Filter::new(), Bulk::new().leave_copies(true)).await;
+    shop.kit.run_for(Duration::from_millis(100)).await;
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    while !shop.kit.queues.is_empty(shop.queue) {
+        shop.kit.queues.receive(shop.queue, 1, Duration::ZERO, Duration::ZERO).await.unwrap();
+    }
+    assert_eq!(shop.kit.record("charge", "a").state(), crate::JobState::Waiting);
+
+    let synced = shop.inbox.sync().await.unwrap();
+    assert_eq!((synced.taken_in, synced.removed, synced.kept), (1, 1, 1));
+    shop.retry_all().await;
+    assert_eq!(shop.recover().await, ["a"]);
+    shop.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_fifo_group_that_sqs_moved_is_taken_in_whole_and_in_order() {
+    let shop = Shop::on("orders.fifo").await;
+    shop.send(keys(0..35).iter().map(|key| Message { group: Some("g".into()), ..order(key) }))
+        .await;
+    shop.exceed_max_receives().await;
+    assert_eq!(shop.inbox.catch_up().await.unwrap().taken_in, 35);
+    shop.retry_all().await;
+    assert_eq!(shop.recover().await, keys(0..35));
+    shop.assert_empty().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_whose_record_is_gone_is_taken_in_and_another_queues_is_left_alone() {
+    let shop = Shop::new().await;
+    shop.run([order("a")]).await;
+    let copy = shop.copies().remove(0).message;
+    let marker = Marker::of(&copy).unwrap();
+    shop.kit.store.apply(&crate::ledger::Write::delete(&marker.record)).unwrap();
+    let foreign = Marker { queue: "other".into(), ..marker }.mark(&copy);
+    shop.send_to(&shop.dead_letters, foreign.clone()).await;
+
+    assert!(shop.only_dead_job().await.error().contains("its record is gone"));
+    shop.retry_all().await;
+    assert_eq!(shop.recover().await, ["a"]);
+    assert_eq!(shop.copies().into_iter().map(|copy| copy.message).collect::<Vec<_>>(), [foreign]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sweep_reaches_one_copy_among_many_and_leaves_the_rest_visible() {
+    let shop = Shop::new().await;
+    shop.run(keys(0..260).iter().map(order)).await;
+    assert_eq!(
+        shop.inbox.catch_up().await.unwrap().kept,
+        0,
+        "the counts agree, so it does not look"
+    );
+
+    let synced = shop.retry(Filter::new().key("259"), Bulk::new()).await.dead_letters;
+    assert_eq!((synced.removed, synced.kept, synced.unseen), (1, 259, 0));
+    assert_eq!(shop.kit.queues.describe(&shop.dead_letters).await.unwrap().depth.visible, 259);
+
+    shop.send_to(&shop.dead_letters, order("by hand")).await;
+    assert_eq!(shop.listed(Status::Dead).await.len(), 260);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_waits_for_the_copies_that_a_killed_sweep_had_hidden() {
+    let shop = Shop::new().await;
+    shop.run(["a", "b"].map(order)).await;
+    shop.retry(Filter::new(), Bulk::new().leave_copies(true)).await;
+    let held = Duration::from_secs(10);
+    shop.kit.queues.receive(&shop.dead_letters, 1, Duration::ZERO, held).await.unwrap();
+    assert_eq!(shop.retry_all().await.dead_letters.removed, 2);
+}
