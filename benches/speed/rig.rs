@@ -13,6 +13,7 @@ use crate::worker::Jobs;
 
 pub const QUEUE: &str = "jobs";
 pub const TABLE: &str = "ledger";
+/// How long a wait may go on with no job ending.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Server {
@@ -114,13 +115,16 @@ impl Rig {
     }
 
     pub fn wait_for(&mut self, what: &str, has_come: impl Fn(&Tally) -> bool) -> Result<()> {
-        let started = Instant::now();
+        let (mut deletes, mut advanced_at) = (0, Instant::now());
         loop {
             let tally = self.tally()?;
             if has_come(&tally) {
                 return Ok(());
             }
-            ensure!(started.elapsed() < PATIENCE, "gave up waiting for {what}: {tally:?}");
+            if tally.deletes > deletes {
+                (deletes, advanced_at) = (tally.deletes, Instant::now());
+            }
+            ensure!(advanced_at.elapsed() < PATIENCE, "gave up waiting for {what}: {tally:?}");
             sleep(Duration::from_millis(20));
         }
     }
