@@ -32,7 +32,23 @@ where
     Err(error)
 }
 
+tokio::task_local! {
+    static PROBING: ();
+}
+
+/// Makes a request that is invalid on purpose, to learn whether IAM allows it.
+/// Only a denial is an error, and nothing is counted as one.
+pub(crate) async fn probe<T>(request: impl Future<Output = Result<T>>) -> Result<()> {
+    match PROBING.scope((), request).await {
+        Err(error) if error.kind() == ErrorKind::Denied => Err(error),
+        _ => Ok(()),
+    }
+}
+
 pub(crate) fn count_error(action: &'static str) {
+    if PROBING.try_with(|()| ()).is_ok() {
+        return;
+    }
     super::measure::record(|| {
         metrics::counter!("steadfast_aws_errors_total", "action" => action).increment(1)
     });

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::{Executor, Source, gate, keeper::Keeper};
 use crate::app::{Registry, Services};
+use crate::base::aws::probe;
 use crate::base::{Backoff, Error, ErrorKind, Result, Runtime};
 use crate::ledger::record::TOKEN;
 use crate::ledger::{Ledger, Pauses, Query, Write};
@@ -171,17 +172,10 @@ impl Executor {
         };
         let dead_letters_url =
             queues.locate(&redrive.dead_letters).await.map_err(for_dead_letters)?;
-        // These requests are invalid on purpose: they change nothing, and only a denial matters.
-        let denial = |reply: Result<()>| {
-            reply.or_else(
-                |error| if error.kind() == ErrorKind::Denied { Err(error) } else { Ok(()) },
-            )
-        };
         let for_queue = |error: Error| error.context(format_args!("cannot use queue `{name}`"));
-        denial(queues.delete(&queue.url, &["probe".into()]).await.map(drop)).map_err(for_queue)?;
-        denial(queues.hide(&queue.url, &[("probe".into(), 0)]).await.map(drop))
-            .map_err(for_queue)?;
-        denial(queues.send(&dead_letters_url, &[]).await.map(drop)).map_err(for_dead_letters)?;
+        probe(queues.delete(&queue.url, &["probe".into()])).await.map_err(for_queue)?;
+        probe(queues.hide(&queue.url, &[("probe".into(), 0)])).await.map_err(for_queue)?;
+        probe(queues.send(&dead_letters_url, &[])).await.map_err(for_dead_letters)?;
         Ok((queue, dead_letters_url, redrive.max_receives))
     }
 
