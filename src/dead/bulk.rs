@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::list::READ_BATCH;
 use super::sweep::Reach;
+use super::walk::Entry;
 use super::{DeadJob, Filter, Inbox, Stage, Status, Synced, Watched};
 use crate::base::{Error, ErrorKind, FAR_FUTURE, Result, unless};
 use crate::job::Reason;
@@ -32,6 +33,12 @@ struct Pick {
     status: Status,
 }
 
+impl From<Entry> for Pick {
+    fn from(Entry { id, death, status, .. }: Entry) -> Self {
+        Self { id, death, status }
+    }
+}
+
 impl Selection {
     /// These jobs. Naming one that is parked at an at-most-once step allows that step to run again.
     pub fn of<'a>(jobs: impl IntoIterator<Item = &'a DeadJob>) -> Self {
@@ -40,9 +47,7 @@ impl Selection {
         jobs.dedup_by_key(|job| job.id().to_owned());
         let mut by_queue = BTreeMap::<_, Vec<_>>::new();
         for job in jobs {
-            let (id, death) = (job.record.0.id.clone(), job.ending.death.clone());
-            let pick = Pick { id, death, status: job.status() };
-            by_queue.entry(job.queue().to_owned()).or_default().push(pick);
+            by_queue.entry(job.queue().to_owned()).or_default().push(Pick::from(job.entry()));
         }
         Self { by_queue, accepts_unknown_steps: true }
     }
@@ -133,7 +138,7 @@ impl Inbox {
             let (name, mut picks) = (&queue.info.name, Vec::new());
             let mut walk = self.walk(&filter.clone().queue(name))?;
             while let Some(entry) = walk.next_match(filter).await? {
-                picks.push(Pick { id: entry.id, death: entry.death, status: entry.status });
+                picks.push(Pick::from(entry));
             }
             picks.reverse();
             selection.by_queue.insert(name.clone(), picks);
@@ -208,23 +213,19 @@ impl<'a> Run<'a> {
                 self.delete(&jobs).await?;
             } else {
                 let without_body = jobs.extract_if(.., |job| job.body().is_none());
-                bodiless.extend(without_body.map(|job| job.entry()).map(|entry| Pick {
-                    id: entry.id,
-                    death: entry.death,
-                    status: entry.status,
-                }));
+                bodiless.extend(without_body.map(|job| Pick::from(job.entry())));
                 self.replay(queue, &jobs).await?;
             }
         }
-        // With nothing selected there may still be copies, left by a run that was killed.
-        let has_no_copies = picks
-            .first()
-            .is_some_and(|_| picks.iter().all(|pick| pick.status == Status::Discarded));
-        if self.bulk.dry_run || (bodiless.is_empty() && (self.bulk.leaves_copies || has_no_copies))
+        let has_copies = picks.iter().any(|pick| pick.status != Status::Discarded);
+        let tidies = !self.bulk.dry_run && !self.bulk.leaves_copies;
+        // With no job left to do there may still be copies, from a run that was killed.
+        if !bodiless.is_empty()
+            || (tidies && (has_copies || self.inbox.may_disagree(queue).await?))
         {
-            return Ok(());
+            self.sweep(queue, bodiless).await?;
         }
-        self.sweep(queue, bodiless).await
+        Ok(())
     }
 
     /// Waits until the rate allows `jobs` more, and says whether to go on.

@@ -101,8 +101,10 @@ pub(super) fn pattern(error: &str, key: &str) -> String {
         let word = piece.trim_end_matches(|character| !is_in_word(character) || character == '.');
         let is_status = matches!(word.parse(), Ok(100..=599_u16))
             && ["http", "status", "code"].iter().any(|label| previous.eq_ignore_ascii_case(label));
-        let varies =
-            word.contains(|character: char| character.is_ascii_digit() || character == '@');
+        // Such as `u64` or `S3`.
+        let is_term = word.len() <= 4 && word.starts_with(char::is_alphabetic);
+        let varies = !is_term
+            && word.contains(|character: char| character.is_ascii_digit() || character == '@');
         pattern.push_str(if word == key || (varies && !is_status) { ANYTHING } else { word });
         pattern.push_str(&piece[word.len()..]);
         if !word.is_empty() {

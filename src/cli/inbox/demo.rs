@@ -15,7 +15,7 @@ use tracing::subscriber::NoSubscriber;
 use crate::app::{App, Context, Handler};
 use crate::base::{Clock, Runtime, Spawn, Timestamp};
 use crate::dead::Inbox;
-use crate::job::{JobError, Retry};
+use crate::job::{BoxError, JobError, Retry};
 use crate::ledger::memory::MemoryStore;
 use crate::ledger::{Write, field};
 use crate::message::RecordId;
@@ -58,6 +58,13 @@ impl Spawn for Quietly {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("cannot charge {order}")]
+struct CannotCharge {
+    order: String,
+    source: BoxError,
+}
+
 async fn charge(_: Value, ctx: Context<Troubles>) -> Result<(), JobError> {
     ctx.step("reserve_stock", |_| async { Ok(json!({ "warehouse": "north" })) }).await?;
     let trouble = ctx.state().lock().get(ctx.key()).copied();
@@ -67,7 +74,7 @@ async fn charge(_: Value, ctx: Context<Troubles>) -> Result<(), JobError> {
         Some(Trouble::Declined) => return Err(JobError::permanent("the card was declined")),
         _ => return ctx.set_result(&json!({ "charge": ctx.idempotency_key() })),
     };
-    Err(anyhow::anyhow!(cause).context(format!("cannot charge {}", ctx.key())).into())
+    Err(CannotCharge { order: ctx.key().to_owned(), source: cause.into() }.into())
 }
 
 async fn send_receipt(order: Value, ctx: Context<Troubles>) -> Result<(), JobError> {
@@ -137,6 +144,11 @@ impl Shop {
         self.troubles.lock().extend(trouble.map(|trouble| (key.clone(), trouble)));
         let sent =
             self.producer.send(Enqueue::json(&payload).job(job).queue(queue).key(&key)).await?;
+        if job == "charge" && self.orders.is_multiple_of(7) {
+            let receipt =
+                Enqueue::json(&json!({ "email": email })).job("send_receipt").queue("mail");
+            self.producer.send(receipt.after(Duration::from_secs(120))).await?;
+        }
         Ok(match trouble {
             Some(Trouble::AmountAsText) => RecordId::message(queue, &sent.message_id),
             _ => crate::dead::job_id("shop", job, &key)?,

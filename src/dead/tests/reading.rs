@@ -47,7 +47,7 @@ fn a_cause_masks_what_tells_jobs_apart() {
     for (error, masked) in [
         ("cannot charge alpha: HTTP status 503.", "cannot charge *: HTTP status 503."),
         ("order 404 for é@example.com took 1.5s", "order * for * took *"),
-        ("request 6f1c-aa/7 «failed»", "request */* «failed»"),
+        ("S3 request 6f1c-aa/7 «failed»", "S3 request */* «failed»"),
     ] {
         assert_eq!(pattern(error, "alpha"), masked);
     }

@@ -1,0 +1,112 @@
+use reqwest::{Client, RequestBuilder, StatusCode, redirect};
+use steadfast::dead::Inbox;
+use steadfast::web::Ui;
+
+use super::*;
+
+const TOKEN: &str = "a-long-enough-token";
+/// Also in `browser.py`.
+const MARKUP: &str = "</textarea><img src=x><b>bold</b>";
+
+async fn serve(launch: Launch) -> (Process, String) {
+    let server = launch.args(&["--listen", "127.0.0.1:0"]).start();
+    server.logged("/\n").await;
+    let url = server.stdout().split_whitespace().last().unwrap().to_owned();
+    (server, url)
+}
+
+fn client() -> Client {
+    Client::builder().redirect(redirect::Policy::none()).build().unwrap()
+}
+
+fn post(url: String, form: &str) -> RequestBuilder {
+    let form_type = "application/x-www-form-urlencoded";
+    client().post(url).header("content-type", form_type).body(form.to_owned())
+}
+
+async fn status(request: RequestBuilder) -> StatusCode {
+    request.send().await.unwrap().status()
+}
+
+#[tokio::test]
+async fn in_chromium_a_cause_is_found_and_retried_and_its_jobs_finish() {
+    let mut bodies: Vec<_> = ids(45).iter().map(|id| order(id).to_string()).collect();
+    bodies.extend([
+        json!({ "order_id": "marked-up", "amount_cents": MARKUP }).to_string(),
+        "junk".into(),
+    ]);
+    let outage = Outage::of(bodies).await;
+    let failed = outage.gateway.calls().len();
+    outage.gateway.script(|_| Reply::ok());
+    let _worker = outage.worker();
+    let (_server, url) = serve(outage.launch("ui").env("STEADFAST_UI_TOKEN", TOKEN)).await;
+
+    let python = std::env::var("STEADFAST_TEST_PYTHON").expect("run this under localstack/run");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/it/inbox/browser.py");
+    Launch::program(python).args(&[script, &url, TOKEN]).succeed().await;
+
+    outage.stack.drained().await;
+    assert_eq!(outage.gateway.calls().len() - failed, 46);
+    outage.assert_empty().await;
+}
+
+#[tokio::test]
+async fn the_demo_needs_no_aws_and_refuses_other_hosts_and_sites() {
+    let (_server, url) = serve(Launch::cli(&["ui", "--demo"]).without_env("AWS_REGION")).await;
+    let causes = async || {
+        let page = client().get(format!("{url}causes")).send().await.unwrap().text().await.unwrap();
+        page.contains("HTTP status 503").then_some(())
+    };
+    crate::support::eventually("the sample causes", causes).await;
+
+    for host in ["elsewhere.example", "localhost.elsewhere.example"] {
+        assert_eq!(status(client().get(format!("{url}jobs")).header("host", host)).await, 403);
+    }
+    let pause = || post(format!("{url}pause"), "queue=mail&action=pause");
+    for (name, value) in [
+        ("origin", "http://elsewhere.example"),
+        ("origin", "null"),
+        ("sec-fetch-site", "cross-site"),
+        ("sec-fetch-site", "same-site"),
+    ] {
+        assert_eq!(status(pause().header(name, value)).await, 403, "{name}: {value}");
+    }
+    assert_eq!(status(pause().header("origin", url.trim_end_matches('/'))).await, 303);
+    assert_eq!(status(client().get(format!("{url}run?action=delete&all=1"))).await, 405);
+    for form in ["action=delete", "action=retry&all=1&since=soon", "action=retry&all=1&rate=x"] {
+        assert_eq!(status(post(format!("{url}run"), form)).await, 400, "{form}");
+    }
+    assert_eq!(status(client().get(format!("{url}job?id=pause%23mail"))).await, 404);
+}
+
+#[tokio::test]
+async fn a_token_is_required_off_loopback_and_must_be_long() {
+    let open = Launch::cli(&["ui", "--demo", "--listen", "0.0.0.0:0"]).run().await;
+    assert!(open.code == Some(1) && open.stderr.contains("STEADFAST_UI_TOKEN"), "{open:?}");
+    let short = Stack::standard().await.cli(&["ui"]).env("STEADFAST_UI_TOKEN", "short").run().await;
+    assert!(short.code == Some(1) && short.stderr.contains("16 characters"), "{short:?}");
+}
+
+#[tokio::test]
+async fn mounted_read_only_it_shows_jobs_to_the_token_and_changes_nothing() {
+    let outage = Outage::of([order("a")]).await;
+    let proxy = outage.stack.proxy().await;
+    let inbox = Inbox::new(outage.stack.settings_at(&proxy.endpoints())).await.unwrap();
+    let ui = Ui::new(inbox).read_only(true).host("admin.example").token(TOKEN).router().unwrap();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mount = format!("http://{}/admin/inbox", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, axum::Router::new().nest("/admin/inbox", ui)).into_future());
+
+    let entered = Client::new().get(&mount).send().await.unwrap();
+    assert_eq!((entered.status().as_u16(), entered.url().path()), (401, "/admin/inbox/overview"));
+    let jobs = || client().get(format!("{mount}/jobs")).header("host", "admin.example");
+    assert_eq!(status(jobs().bearer_auth("not-the-right-token")).await, 401);
+    let page = jobs().bearer_auth(TOKEN).send().await.unwrap().text().await.unwrap();
+    assert!(page.contains("HTTP status 503") && !page.contains("Retry all"), "{page}");
+    for path in ["run", "amend", "sync", "pause"] {
+        let change = post(format!("{mount}/{path}"), "action=retry&all=1").bearer_auth(TOKEN);
+        assert_eq!(status(change).await, 403);
+    }
+    let is_read = |action: &str| action.contains("Get") || action == "Query";
+    assert_eq!(proxy.calls_where(|call| !is_read(&call.action)).len(), 0);
+}
