@@ -116,7 +116,9 @@ async fn main() -> anyhow::Result<()> {
 
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["init"] => drop(sqlx::raw_sql(SCHEMA).execute(&pool).await?),
+        ["init"] => {
+            sqlx::raw_sql(SCHEMA).execute(&pool).await?;
+        }
         ["order", id, customer, cents] => {
             let cents = cents.parse().context("CENTS must be a whole number")?;
             let invoice = Invoice { order_id: id.into(), customer: customer.into(), cents };

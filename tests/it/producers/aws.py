@@ -9,14 +9,14 @@ import os
 import sys
 from datetime import datetime, timedelta, timezone
 from functools import cache
-from typing import Any
 
 import boto3
 import sqs_extended_client  # noqa: F401 (importing it extends boto3's SQS clients)
+from botocore.client import BaseClient
 
 
 @cache
-def client(service: str) -> Any:
+def client(service: str) -> BaseClient:
     return boto3.client(service, endpoint_url=os.environ["AWS_ENDPOINT_URL_SQS"])
 
 
@@ -29,7 +29,7 @@ def arn(queue: str) -> str:
     return reply["Attributes"]["QueueArn"]
 
 
-def typed(attributes: dict[str, str]) -> dict[str, dict[str, Any]]:
+def typed(attributes: dict[str, str]) -> dict[str, dict[str, object]]:
     strings = {name: {"DataType": "String", "StringValue": v} for name, v in attributes.items()}
     return {**strings, "signature": {"DataType": "Binary", "BinaryValue": b"\x00\xff"}}
 
@@ -42,14 +42,14 @@ def topic(queue: str, raw: bool = False) -> str:
     return topic_arn
 
 
-def send(queue: str, messages: list[tuple[Any, dict[str, str]]]) -> None:
+def send(queue: str, messages: list[tuple[object, dict[str, str]]]) -> None:
     sqs, queue_url = client("sqs"), url(queue)
     for payload, attributes in messages:
         body = payload if isinstance(payload, str) else json.dumps(payload)
         sqs.send_message(QueueUrl=queue_url, MessageBody=body, MessageAttributes=typed(attributes))
 
 
-def publish(queue: str, raw: bool, payload: Any, attributes: dict[str, str]) -> str:
+def publish(queue: str, raw: bool, payload: object, attributes: dict[str, str]) -> str:
     message = {"Message": json.dumps(payload), "MessageAttributes": typed(attributes)}
     return client("sns").publish(TopicArn=topic(queue, raw), **message)["MessageId"]
 
@@ -58,7 +58,7 @@ def time_from_now(_queue: str, seconds: int) -> str:
     return (datetime.now(timezone.utc) + timedelta(seconds=seconds)).isoformat()
 
 
-def put_event(queue: str, through_sns: bool, detail_type: str, detail: Any) -> str:
+def put_event(queue: str, through_sns: bool, detail_type: str, detail: object) -> str:
     events = client("events")
     events.put_rule(Name=queue, EventPattern=json.dumps({"source": [queue]}))
     target = topic(queue) if through_sns else arn(queue)
@@ -84,21 +84,21 @@ def put_objects(queue: str, through_sns: bool, keys: list[str]) -> None:
         s3.put_object(Bucket=queue, Key=key, Body=b"image")
 
 
-def extended_client(bucket: str) -> Any:
+def extended_client(bucket: str) -> BaseClient:
     sqs = client("sqs")
     sqs.large_payload_support = bucket
     sqs.s3_client = client("s3")
     return sqs
 
 
-def send_extended(queue: str, legacy: bool, payload: Any) -> None:
+def send_extended(queue: str, legacy: bool, payload: object) -> None:
     create_bucket(queue)
     sqs = extended_client(queue)
     sqs.use_legacy_attribute = legacy
     sqs.send_message(QueueUrl=url(queue), MessageBody=json.dumps(payload))
 
 
-def receive_extended(queue: str) -> Any:
+def receive_extended(queue: str) -> object:
     reply = extended_client(queue).receive_message(QueueUrl=url(queue), WaitTimeSeconds=20)
     return json.loads(reply["Messages"][0]["Body"])
 
