@@ -1,0 +1,77 @@
+//! `/healthz`, and the check that an image makes of it.
+
+use std::time::{Duration, Instant};
+
+use super::{Served, app, job};
+use crate::support::{Fault, Finished, Gateway, Launch, Reply, Stack};
+
+/// Longer than the five seconds that a worker with a short lease may be unwell for.
+const LONG_ENOUGH: Duration = Duration::from_secs(8);
+
+async fn check(address: &str) -> Finished {
+    let launch = Launch::example("test-deploy").args(&["--health-check"]);
+    launch.env("STEADFAST_HTTP", address).run().await
+}
+
+async fn stays_healthy(worker: &Served) {
+    let began = Instant::now();
+    while began.elapsed() < LONG_ENOUGH {
+        assert_eq!(worker.get("/healthz").await, (200, "ok\n".into()));
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_full_pool_and_an_outage_of_aws_are_healthy() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::start(|_| Reply::never()).await);
+    let proxy = stack.proxy().await;
+    let launch = app(&stack, &gateway).through(&proxy).env("STEADFAST_LEASE", "5s");
+    let worker = Served::start(launch.env("STEADFAST_CONCURRENCY", 1)).await;
+    stack.send_all([job("a"), job("b")]).await;
+    worker.shows(&format!("steadfast_slots_busy{{queue=\"{}\"}} 1", stack.queue)).await;
+    stays_healthy(&worker).await;
+
+    proxy.script(|_| Some(Fault::Down));
+    stays_healthy(&worker).await;
+    assert!(worker.get("/metrics").await.1.contains("steadfast_aws_errors_total{action="));
+}
+
+#[tokio::test]
+async fn a_wedged_worker_fails_the_images_check_with_the_cause() {
+    let cases = [("block", "has not stopped"), ("block_in_key", "thread is blocked")];
+    let wedge = async |(name, cause)| {
+        let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+        let mut worker = Served::start(app(&stack, &gateway).env("STEADFAST_LEASE", "4s")).await;
+        let on_every_interface = worker.address.replace("127.0.0.1", "0.0.0.0");
+        assert_eq!(check(&on_every_interface).await.code, Some(0));
+
+        stack.send_job(name, "{}").await;
+        worker.answers(503).await;
+        let checked = check(&worker.address).await;
+        assert!(checked.code == Some(1) && checked.stderr.contains(cause), "{checked:?}");
+
+        worker.process.freeze();
+        let checked = check(&worker.address).await;
+        assert!(checked.code == Some(1) && checked.stderr.contains("no answer"), "{checked:?}");
+    };
+    futures_util::future::join_all(cases.map(wedge)).await;
+}
+
+#[tokio::test]
+async fn settings_that_cannot_work_stop_the_worker_with_their_names() {
+    let (stack, gateway) = (Stack::standard().await, Gateway::accepting().await);
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken_address = taken.local_addr().unwrap().to_string();
+    for (name, value) in [
+        ("STEADFAST_HTTP", "9090"),
+        ("STEADFAST_HTTP", &taken_address),
+        ("STEADFAST_CLOUDWATCH_NAMESPACE", "AWS/SQS"),
+        ("STEADFAST_TASK_PROTECTION", "yes"),
+        ("STEADFAST_TASK_PROTECTION", "30m"),
+        ("STEADFAST_PARTIAL_BATCHES", "maybe"),
+    ] {
+        let ended = app(&stack, &gateway).without_env("ECS_AGENT_URI").env(name, value).run().await;
+        assert!(ended.code == Some(1) && ended.stderr.contains(name), "{name}={value}: {ended:?}");
+    }
+    assert!(check("").await.stderr.contains("STEADFAST_HTTP is not set"));
+}

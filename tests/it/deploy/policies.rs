@@ -1,0 +1,136 @@
+//! The policies of `queues.yaml` against the calls that the code makes. The emulators enforce no
+//! IAM, so each call is matched here: all must be allowed, and all that is allowed must be used.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use steadfast::{Enqueue, Producer};
+
+use super::templates::deploy_queues;
+use super::{app, job};
+use crate::support::{AwsCall, Gateway, Proxy, Reply, Service};
+
+/// An IAM action, and its resource's name: `queue`, `table/name` or `table/name/index/inbox`.
+type Permission = (String, String);
+
+fn texts(value: &Value) -> Vec<&str> {
+    let one_or_many = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    one_or_many.iter().map(|text| text.as_str().unwrap()).collect()
+}
+
+fn granted(policy: &Value) -> BTreeSet<Permission> {
+    let mut granted = BTreeSet::new();
+    for statement in policy.as_array().unwrap() {
+        for arn in texts(&statement["Resource"]) {
+            let resource = arn.rsplit(':').next().unwrap();
+            let actions = texts(&statement["Action"]).into_iter();
+            granted.extend(actions.map(|action| (action.to_owned(), resource.to_owned())));
+        }
+    }
+    granted
+}
+
+fn needed_by(call: &AwsCall) -> Vec<Permission> {
+    let (body, text) = (&call.body, |value: &Value| value.as_str().unwrap().to_owned());
+    if call.service == Service::Sqs {
+        let queue = text(body.get("QueueUrl").unwrap_or(&body["QueueName"]));
+        let action = call.action.trim_end_matches("Batch");
+        return vec![(format!("sqs:{action}"), queue.rsplit('/').next().unwrap().to_owned())];
+    }
+    let on = |action: &str, table: &str| (format!("dynamodb:{action}"), format!("table/{table}"));
+    let of_statement = |statement: &Value| {
+        let statement = text(&statement["Statement"]);
+        let action =
+            if statement.starts_with("INSERT") { "PartiQLInsert" } else { "PartiQLUpdate" };
+        on(action, statement.split('"').nth(1).unwrap())
+    };
+    let of_write = |write: &Value| {
+        let (verb, write) = write.as_object().unwrap().iter().next().unwrap();
+        on(&format!("{verb}Item"), &text(&write["TableName"]))
+    };
+    match &*call.action {
+        "BatchExecuteStatement" => call.entries().iter().map(of_statement).collect(),
+        "TransactWriteItems" => {
+            body["TransactItems"].as_array().unwrap().iter().map(of_write).collect()
+        }
+        "BatchGetItem" => {
+            let tables = body["RequestItems"].as_object().unwrap().keys();
+            tables.map(|table| on("BatchGetItem", table)).collect()
+        }
+        "Query" => {
+            let index = format!("{}/index/{}", text(&body["TableName"]), text(&body["IndexName"]));
+            vec![on("Query", &index)]
+        }
+        action => vec![on(action, &text(&body["TableName"]))],
+    }
+}
+
+fn needed(proxy: &Proxy) -> BTreeSet<Permission> {
+    proxy.calls().iter().flat_map(needed_by).collect()
+}
+
+#[tokio::test]
+async fn each_policy_allows_what_its_role_calls_and_no_more() {
+    let (stack, outputs) = deploy_queues(&[]).await;
+
+    let proxy = stack.proxy().await;
+    let producer = Producer::new(stack.settings_at(&proxy.endpoints())).await.unwrap();
+    let jobs = (0..30).map(|number| Enqueue::json(&job(&number.to_string())));
+    assert!(producer.send_many(jobs).await.iter().all(Result::is_ok));
+    let item = producer.outbox_item(Enqueue::json(&job("w")).job("workflow")).await.unwrap();
+    let transaction = proxy.endpoints().dynamodb_client().transact_write_items();
+    transaction.transact_items(item).send().await.unwrap();
+    assert_eq!(needed(&proxy), granted(&outputs["ProducerPolicy"]));
+    let condition = &outputs["ProducerPolicy"][1]["Condition"]["ForAllValues:StringLike"];
+    let prefix = texts(&condition["dynamodb:LeadingKeys"])[0].trim_end_matches('*');
+    assert!(proxy.calls_of("TransactWriteItems")[0].mentions(&format!(r#""pk":{{"S":"{prefix}"#)));
+
+    let dies = |id: &Value| ["0", "1", "2"].iter().any(|dying| id == dying);
+    let status = move |id: &Value| if dies(id) { 500 } else { 200 };
+    let gateway = Gateway::start(move |call| Reply::status(status(&call.body["id"]))).await;
+    let proxy = stack.proxy().await;
+    let mut worker = app(&stack, &gateway).through(&proxy).start();
+    gateway.called(30 + 3 + 3).await;
+    stack.drained().await;
+    worker.stop().await;
+    assert_eq!(needed(&proxy), granted(&outputs["WorkerPolicy"]));
+
+    let proxy = stack.proxy().await;
+    stack
+        .sqs
+        .send_message()
+        .queue_url(&stack.dead_letter_url)
+        .message_body("{}")
+        .send()
+        .await
+        .unwrap();
+    let commands: [&[&str]; 1] = [&["doctor"]];
+    for command in commands {
+        stack.cli(command).through(&proxy).succeed().await;
+    }
+    assert_eq!(needed(&proxy), granted(&outputs["OperatorPolicy"]));
+}
+
+#[tokio::test]
+async fn large_payloads_and_commits_get_their_permissions_when_asked_for() {
+    let accounts = "CommitTableArns=arn:aws:dynamodb:us-east-1:000000000000:table/accounts";
+    let (stack, outputs) = deploy_queues(&["LargePayloads=true", accounts]).await;
+    let (bucket, gateway) =
+        (outputs["PayloadBucket"].as_str().unwrap(), Gateway::accepting().await);
+    let large = json!({ "id": "large", "text": "x".repeat(1 << 20) });
+    let send = stack.cli(&["send", "--file", "-"]).env("STEADFAST_PAYLOAD_BUCKET", bucket);
+    send.stdin(large.to_string()).succeed().await;
+    let _worker = app(&stack, &gateway).env("STEADFAST_PAYLOAD_BUCKET", bucket).start();
+    assert!(gateway.called(1).await[0].body["payload"] == large);
+
+    let objects = format!("{bucket}/*");
+    for (policy, action, resource) in [
+        ("ProducerPolicy", "s3:PutObject", &*objects),
+        ("WorkerPolicy", "s3:GetObject", &objects),
+        ("WorkerPolicy", "s3:ListBucket", bucket),
+        ("WorkerPolicy", "dynamodb:UpdateItem", "table/accounts"),
+        ("WorkerPolicy", "dynamodb:ConditionCheckItem", "table/accounts"),
+    ] {
+        assert!(granted(&outputs[policy]).contains(&(action.into(), resource.into())), "{action}");
+    }
+}

@@ -1,0 +1,149 @@
+//! The templates of `infra/`: deployed where LocalStack can, and read where it cannot.
+
+use aws_sdk_sqs::types::QueueAttributeName as Attribute;
+use serde_json::{Value, json};
+
+use super::app;
+use crate::support::{Endpoints, Gateway, Launch, Stack, unique_name};
+
+async fn cloudformation(command: &str, template: &str, arguments: &[&str]) -> Value {
+    let root = env!("CARGO_MANIFEST_DIR");
+    let script = format!("{root}/tests/programs/deploy/cloudformation.py");
+    let python = std::env::var("STEADFAST_TEST_PYTHON").expect("run this through `localstack/run`");
+    let launch = Launch::program(python).env("AWS_ENDPOINT_URL", Endpoints::localstack().sqs);
+    let launch = launch.args(&[&script, command, &format!("{root}/infra/{template}.yaml")]);
+    launch.args(arguments).succeed().await.json_lines().remove(0)
+}
+
+pub async fn read(template: &str) -> Value {
+    cloudformation("read", template, &[]).await
+}
+
+/// Deploys `queues.yaml`, giving the stack, its queue and its table one name. Gives the outputs too.
+pub async fn deploy_queues(parameters: &[&str]) -> (Stack, Value) {
+    let name = unique_name("deployed");
+    let names = [name.clone(), format!("QueueName={name}"), format!("TableName={name}")];
+    let arguments = [&names.each_ref().map(String::as_str), parameters].concat();
+    let outputs = cloudformation("deploy", "queues", &arguments).await;
+    let queue = outputs["QueueName"].as_str().unwrap();
+    let setup = Launch::cli(&["setup", "--queue", queue, "--table", &name]).succeed().await;
+    assert!(!setup.stdout.contains("created"), "the template lacks something: {}", setup.stdout);
+    (Stack::create(Endpoints::localstack(), queue, &name).await, outputs)
+}
+
+/// Every object in `value`, at any depth.
+pub fn objects_in(value: &Value) -> Vec<&Value> {
+    match value {
+        Value::Object(members) => members.values().flat_map(objects_in).chain([value]).collect(),
+        Value::Array(items) => items.iter().flat_map(objects_in).collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// All that a stack is made of, but its names.
+async fn shape(stack: &Stack) -> String {
+    let mut shape = String::new();
+    for url in [&stack.queue_url, &stack.dead_letter_url] {
+        let attributes = stack.attributes(url).await;
+        let policy = attributes.get(&Attribute::RedrivePolicy);
+        let policy: Value = policy.map_or(Value::Null, |text| serde_json::from_str(text).unwrap());
+        let settings = [
+            Attribute::MessageRetentionPeriod,
+            Attribute::VisibilityTimeout,
+            Attribute::MaximumMessageSize,
+            Attribute::DelaySeconds,
+            Attribute::SqsManagedSseEnabled,
+            Attribute::FifoQueue,
+            Attribute::ContentBasedDeduplication,
+        ];
+        let count = policy["maxReceiveCount"].to_string().replace('"', "");
+        shape += &format!("{:?} {count}\n", settings.map(|name| attributes.get(&name).cloned()));
+    }
+    let described = stack.dynamodb.describe_table().table_name(&stack.table).send().await;
+    let table = described.unwrap().table.unwrap();
+    let indexes = table.global_secondary_indexes().iter();
+    let indexes = indexes.map(|index| (&index.index_name, &index.key_schema, &index.projection));
+    let billing = table.billing_mode_summary().map(|summary| &summary.billing_mode);
+    let keys = (table.key_schema(), table.attribute_definitions());
+    shape + &format!("{keys:#?} {:#?} {billing:?}", Vec::from_iter(indexes))
+}
+
+#[tokio::test]
+async fn setup_makes_what_the_template_makes_and_a_scheduled_job_runs_once_a_firing() {
+    let check = async |fifo: bool| {
+        let kind = format!("Fifo={fifo}");
+        let (stack, _) = deploy_queues(&[&kind]).await;
+        let by_setup = if fifo { Stack::fifo().await } else { Stack::standard().await };
+        assert_eq!(shape(&stack).await, shape(&by_setup).await);
+
+        let payload = json!({ "note": "say \"hi\" \\ bye" });
+        let arguments: [&str; 6] = [
+            &unique_name("nightly"),
+            &format!("QueueStack={}", stack.table),
+            &format!("Payload={payload}"),
+            &kind,
+            "Job=short",
+            "Expression=rate(1 day)",
+        ];
+        let outputs = cloudformation("deploy", "schedule", &arguments).await;
+        for time in ["2030-01-01T03:00:00Z", "2030-01-01T03:00:00Z", "2030-01-02T03:00:00Z"] {
+            fire(outputs["ScheduleInput"].as_str().unwrap(), time).await;
+        }
+        let gateway = Gateway::accepting().await;
+        let _worker = app(&stack, &gateway).env("STEADFAST_LEASE", "5s").start();
+        stack.drained().await;
+        let calls = gateway.calls();
+        assert_eq!((calls.len(), &calls[0].body["payload"]), (2, &payload));
+    };
+    tokio::join!(check(false), check(true));
+}
+
+/// Does as Scheduler's universal target does: the input is the request.
+async fn fire(input: &str, time: &str) {
+    let input = input.replace("<aws.scheduler.scheduled-time>", time);
+    let request = reqwest::Client::new().post(Endpoints::localstack().sqs);
+    let request = request.header("x-amz-target", "AmazonSQS.SendMessage");
+    let request = request.header("content-type", "application/x-amz-json-1.0");
+    let body = input.replace("<aws.scheduler.execution-id>", &unique_name("execution"));
+    request.body(body).send().await.unwrap().error_for_status().unwrap();
+}
+
+/// LocalStack's CloudFormation applies neither.
+#[tokio::test]
+async fn the_ttl_is_setups_and_payloads_outlive_both_queues() {
+    let (template, stack) = (read("queues").await, Stack::standard().await);
+    let properties = |resource: &str| &template["Resources"][resource]["Properties"];
+    let described = stack.dynamodb.describe_time_to_live().table_name(&stack.table).send().await;
+    let attribute = described.unwrap().time_to_live_description.unwrap().attribute_name.unwrap();
+    let ttl = json!({ "AttributeName": attribute, "Enabled": true });
+    assert_eq!(properties("Table")["TimeToLiveSpecification"], ttl);
+
+    let retention = |queue| properties(queue)["MessageRetentionPeriod"].as_u64().unwrap();
+    let rule = &properties("PayloadBucket")["LifecycleConfiguration"]["Rules"][0];
+    let days = &template["Parameters"][rule["ExpirationInDays"]["Ref"].as_str().unwrap()];
+    let shortest = days["MinValue"].as_u64().unwrap() * 86_400;
+    assert!(shortest > retention("Queue") + retention("DeadLetterQueue"));
+}
+
+#[tokio::test]
+async fn the_other_templates_import_what_is_exported_and_keep_their_promises() {
+    let (queues, ecs, lambda) = tokio::join!(read("queues"), read("ecs"), read("lambda"));
+    let all = json!([ecs, lambda, read("monitoring").await, read("schedule").await]);
+    let imports = objects_in(&all).into_iter().filter_map(|object| object.get("Fn::ImportValue"));
+    for import in imports {
+        let name = import["Fn::Sub"].as_str().unwrap().strip_prefix("${QueueStack}-").unwrap();
+        let export = &queues["Outputs"][name]["Export"]["Name"]["Fn::Sub"];
+        assert_eq!(*export, format!("${{AWS::StackName}}-{name}"));
+    }
+
+    let of_lambda = |resource: &str| &lambda["Resources"][resource]["Properties"];
+    assert_eq!(
+        of_lambda("Function")["Environment"]["Variables"]["STEADFAST_PARTIAL_BATCHES"],
+        "true"
+    );
+    assert_eq!(of_lambda("Mapping")["FunctionResponseTypes"], json!(["ReportBatchItemFailures"]));
+
+    let dashboard = &all[2]["Resources"]["Dashboard"]["Properties"]["DashboardBody"]["Fn::Sub"][0];
+    let dashboard: Value = serde_json::from_str(dashboard.as_str().unwrap()).unwrap();
+    assert!(dashboard["widgets"].is_array());
+}
