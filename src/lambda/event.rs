@@ -1,11 +1,12 @@
 //! What Lambda sends, and what it expects back.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use aws_lambda_events::sqs::{SqsBatchResponse, SqsMessage};
 use serde::Deserialize;
 
-use crate::base::{Error, Result, Timestamp};
+use crate::base::{Error, FAR_FUTURE, Result, Timestamp};
 use crate::message::{Attribute, Delivery, Message};
 
 #[derive(Deserialize)]
@@ -70,8 +71,28 @@ fn delivery(record: SqsMessage, now: Timestamp) -> Option<Delivery> {
     })
 }
 
+/// Lambda's deadline is in milliseconds since 1970, but `cargo lambda watch` sends the time left.
+pub(super) fn time_left(deadline: u64, now: Timestamp) -> Duration {
+    match Duration::from_millis(deadline) {
+        time_left if time_left < Duration::from_secs(86_400) => time_left,
+        since_1970 => now.until(Timestamp::default() + since_1970).min(FAR_FUTURE),
+    }
+}
+
 pub(super) fn report(unfinished: BTreeSet<String>) -> SqsBatchResponse {
     let mut response = SqsBatchResponse::default();
     unfinished.into_iter().for_each(|id| response.add_failure(id));
     response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_deadline_is_a_time_or_else_an_emulators_duration() {
+        let now = 1_800_000_000_000;
+        let seconds = |deadline| time_left(deadline, Timestamp::from(now as i64)).as_secs();
+        assert_eq!([now + 3000, now - 3000, 600_000].map(seconds), [3, 0, 600]);
+    }
 }

@@ -23,7 +23,7 @@ use self::batch::Invocation;
 use self::event::Payload;
 use self::function::Function;
 use crate::app::App;
-use crate::base::{EngineThread, Error, Result, Runtime, Timestamp, unless};
+use crate::base::{EngineThread, Error, Result, Runtime, unless};
 use crate::executor::Executor;
 use crate::settings::Settings;
 use crate::telemetry::Telemetry;
@@ -77,7 +77,7 @@ async fn invoke(
     telemetry: &Telemetry,
 ) -> Result<BTreeSet<String>> {
     let (began, now, function) = (Instant::now(), runtime.now(), function.clone());
-    let time_left = now.until(Timestamp::default() + Duration::from_millis(context.deadline));
+    let time_left = event::time_left(context.deadline, now);
     let (event, invocation) =
         (payload.into_event(now)?, Invocation { began, killed_at: began + time_left });
     let work = async move { function.handle(event, invocation).await };

@@ -33,7 +33,7 @@ async fn a_full_pool_and_an_outage_of_aws_are_healthy() {
 
     proxy.script(|_| Some(Fault::Down));
     stays_healthy(&worker).await;
-    assert!(worker.get("/metrics").await.1.contains("steadfast_aws_errors_total{action="));
+    assert!(worker.get("/metrics").await.1.contains(r#"errors_total{action="dynamodb:GetItem"}"#));
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use steadfast::{Enqueue, Producer};
 
 use super::templates::deploy_queues;
 use super::{app, job};
-use crate::support::{AwsCall, Gateway, Proxy, Reply, Service};
+use crate::support::{AwsCall, Call, Gateway, Latch, Proxy, Reply, Service, until};
 
 /// An IAM action, and its resource's name: `queue`, `table/name` or `table/name/index/inbox`.
 type Permission = (String, String);
@@ -87,9 +87,14 @@ async fn each_policy_allows_what_its_role_calls_and_no_more() {
 
     let dies = |id: &Value| ["0", "1", "2"].iter().any(|dying| id == dying);
     let status = move |id: &Value| if dies(id) { 500 } else { 200 };
-    let gateway = Gateway::start(move |call| Reply::status(status(&call.body["id"]))).await;
-    let proxy = stack.proxy().await;
-    let mut worker = app(&stack, &gateway).through(&proxy).start();
+    let latch = Latch::default();
+    let held = latch.clone();
+    let reply = move |call: &Call| Reply::status(status(&call.body["id"])).once(&held);
+    let (gateway, proxy) = (Gateway::start(reply).await, stack.proxy().await);
+    let mut worker = app(&stack, &gateway).through(&proxy).env("STEADFAST_LEASE", "12s").start();
+    let is_batched_update = |call: &AwsCall| call.mentions(r#""Statement":"UPDATE"#);
+    until("renewals in a batch", || !proxy.calls_where(is_batched_update).is_empty()).await;
+    latch.open();
     gateway.called(30 + 3 + 3).await;
     stack.drained().await;
     worker.stop().await;
@@ -104,11 +109,24 @@ async fn each_policy_allows_what_its_role_calls_and_no_more() {
         .send()
         .await
         .unwrap();
-    let commands: [&[&str]; 1] = [&["doctor"]];
-    for command in commands {
-        stack.cli(command).through(&proxy).succeed().await;
+    for command in [
+        "doctor",
+        "stats",
+        "send {}",
+        "pause",
+        "resume",
+        "dead sync",
+        "dead export",
+        "dead delete 0 --yes",
+        "dead retry --all --yes",
+        "forget deploy call 9 --yes",
+    ] {
+        stack.cli(&Vec::from_iter(command.split(' '))).through(&proxy).succeed().await;
     }
-    assert_eq!(needed(&proxy), granted(&outputs["OperatorPolicy"]));
+    let mut needed = needed(&proxy);
+    // Updates go by PartiQL only if two happen to be ready together.
+    needed.insert(("dynamodb:PartiQLUpdate".into(), format!("table/{}", stack.table)));
+    assert_eq!(needed, granted(&outputs["OperatorPolicy"]));
 }
 
 #[tokio::test]
