@@ -208,6 +208,7 @@ Resources:
               - sqs:ReceiveMessage
               - sqs:ChangeMessageVisibility
               - sqs:DeleteMessage
+              - sqs:SendMessage # the inbox replaces copies that it must mark
             Resource: !GetAtt DeadLetterQueue.Arn
           - Effect: Allow
             Action:

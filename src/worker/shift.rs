@@ -170,3 +170,66 @@ impl Shift {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::time::SystemTime;
+
+    use futures_util::future::BoxFuture;
+
+    use super::*;
+    use crate::base::{Clock, Spawn};
+    use crate::ledger::Pauses;
+    use crate::testing::TestKit;
+    use crate::{App, Enqueue, Handler};
+
+    /// Once broken it drops new tasks, as if each had panicked.
+    #[derive(Default)]
+    struct Breakable(AtomicBool);
+
+    impl Spawn for Breakable {
+        fn spawn(&self, task: BoxFuture<'static, ()>) {
+            if !self.0.load(Ordering::Relaxed) {
+                tokio::spawn(task);
+            }
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_polling_that_stops_for_no_reason_is_a_fault() {
+        let slow = Handler::named("slow", |_: u32, _| async {
+            sleep(Duration::from_secs(200)).await;
+            Ok(())
+        });
+        let (app, tasks) = (App::new("shop", ()).job(slow), Arc::new(Breakable::default()));
+        let (registry, kit) = (app.registry.clone(), TestKit::new(app));
+        let clock = Clock::starting_at(SystemTime::now().into());
+        let runtime = Runtime::new(clock, 0, tasks.clone(), tasks.clone());
+        let settings = kit.worker_settings().concurrency(1);
+        let shift = Shift::prepare(registry, &settings, kit.backend(), runtime).await.unwrap();
+        tokio::spawn(shift.clone().serve());
+        let stays_well = async |state| {
+            for _ in 0..300 {
+                sleep(Duration::from_millis(1001)).await;
+                assert_eq!(shift.fault(), None, "while {state}");
+            }
+        };
+
+        stays_well("idle").await;
+        kit.enqueue(Enqueue::json(&1)).await;
+        stays_well("full").await;
+        shift.rest(true);
+        stays_well("resting").await;
+        shift.rest(false);
+        let pause = |since| Pauses::change(&shift.pools[0].source.name, None, since);
+        kit.store.apply(&pause(Some(clock.now()))).unwrap();
+        stays_well("paused").await;
+        kit.store.apply(&pause(None)).unwrap();
+        stays_well("resumed").await;
+
+        tasks.0.store(true, Ordering::Relaxed);
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!(shift.fault(), Some("polling has stopped"));
+    }
+}
