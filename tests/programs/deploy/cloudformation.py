@@ -1,7 +1,7 @@
 """Reads the templates of infra/, and deploys them to LocalStack. Both commands print JSON.
 
-    cloudformation.py read TEMPLATE
-    cloudformation.py deploy TEMPLATE STACK [NAME=VALUE ...]
+cloudformation.py read TEMPLATE
+cloudformation.py deploy TEMPLATE STACK [NAME=VALUE ...]
 """
 
 import json
@@ -14,7 +14,7 @@ import boto3
 import yaml
 
 
-def read(template: str) -> Any:
+def read(template: str) -> dict[str, Any]:
     """The template, with each short-form tag as its long form."""
 
     def long_form(loader: yaml.SafeLoader, tag: str, node: yaml.Node) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def read(template: str) -> Any:
 
 
 def deploy(template: str, stack: str, *parameters: str) -> dict[str, Any]:
-    """The stack's outputs, with a policy's statements in place of its ARN, and what it schedules."""
+    """The stack's outputs, with each policy's statements and what a schedule sends."""
     endpoint = os.environ["AWS_ENDPOINT_URL"]
     cloudformation = boto3.client("cloudformation", endpoint_url=endpoint)
     iam = boto3.client("iam", endpoint_url=endpoint)
