@@ -127,7 +127,7 @@ async fn a_job_that_had_the_whole_invocation_is_charged_and_one_that_never_start
     for _attempt in 1..=2 {
         let mut batch = event(&[(&stack, 2)]).await;
         let records = batch["Records"].as_array_mut().unwrap();
-        records.sort_by_key(|record| record["body"] != job("endless").to_string());
+        records.sort_by_key(|record| record["body"].to_string().contains("behind"));
         function.begin(batch, SHORT);
         assert!(!reported(function.answer().await).is_empty());
     }
