@@ -66,7 +66,7 @@ impl Inbox {
                 at = copy.sent_at.max(*last + Duration::from_millis(1));
                 *last = at;
             }
-            let marker = Marker::of(&copy.message);
+            let marker = Marker::of(&copy.message).filter(|marker| !marker.record.0.is_empty());
             cases.push(Case { inbox: self, queue, dead_letters, copy, marker, at });
         }
         let items = self.read_many(cases.iter().flat_map(Case::ids_to_read).collect()).await?;
@@ -77,7 +77,7 @@ impl Inbox {
 impl Case<'_> {
     /// The marker of a copy that a worker sent. One on a message that SQS moved is of an earlier death.
     fn own_marker(&self) -> Option<&Marker> {
-        self.marker.as_ref().filter(|marker| self.is_sent() && !marker.record.0.is_empty())
+        self.marker.as_ref().filter(|_| self.is_sent())
     }
 
     fn is_sent(&self) -> bool {

@@ -10,7 +10,9 @@ use crate::job::Reason;
 use crate::ledger::{Ending, Item, JobRecord, Record};
 use crate::message::{Marker, Message, attribute};
 
-/// A job in the inbox, as a consistent read found it. It serializes as `steadfast dead list --json` does.
+/// A job in the inbox, as a consistent read found it.
+///
+/// It serializes to what `steadfast dead list --json` prints.
 #[derive(Clone)]
 pub struct DeadJob {
     pub(crate) record: JobRecord,

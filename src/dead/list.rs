@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use super::sweep::Reach;
 use super::{DeadJob, Filter, Inbox, Status, Watched};
 use crate::base::Result;
-use crate::message::RecordId;
+use crate::message::{Key, RecordId};
 
 /// Records read together. At their largest they come to 20 MB.
 pub(super) const READ_BATCH: usize = 50;
@@ -112,13 +112,16 @@ impl Inbox {
 
     /// The jobs with this key, in any of the three lists. It reads the whole index.
     pub async fn find(&self, key: &str) -> Result<Vec<DeadJob>> {
-        let mut jobs = Vec::new();
-        for status in Status::ALL {
-            let collect = |job| {
-                jobs.push(job);
-                ControlFlow::Continue(())
-            };
-            let _ = self.list(&Filter::new().status(status).key(key), collect).await?;
+        let (key, mut jobs) = (Key::new(key), Vec::new());
+        // Discarded jobs share the shards of dead ones.
+        for status in [Status::Dead, Status::Retried] {
+            let mut walk = self.walk(&Filter::new().status(status))?;
+            while let Some(entry) = walk.next().await? {
+                if entry.key == key.as_str() {
+                    let job = self.get(&entry.id.0).await?;
+                    jobs.extend(job.filter(|job| job.status() == entry.status));
+                }
+            }
         }
         Ok(jobs)
     }

@@ -15,6 +15,7 @@ use crate::message::limits::MAX_BYTES;
 const CONDITIONS: [&str; 7] = ["job", "key", "reason", "error", "cause", "since", "until"];
 
 #[derive(clap::Args)]
+#[command(override_usage = "steadfast dead <retry|delete> [OPTIONS] <KEY...|--all|FILTERS>")]
 #[command(group(ArgGroup::new("which").args(["names", "all"]).args(CONDITIONS).multiple(true).required(true)))]
 pub(in crate::cli) struct Args {
     /// The jobs' keys or ids

@@ -127,7 +127,7 @@ impl Desk {
     }
 
     pub(super) async fn causes(&self, args: Causes) -> anyhow::Result<()> {
-        self.watch(self.inbox.catch_up()).await?;
+        let caught_up = self.watch(self.inbox.catch_up()).await;
         let census = self.watch(self.inbox.census(&args.filters.filter())).await?;
         if args.plain.json {
             for cause in &census.causes {
@@ -159,7 +159,9 @@ impl Desk {
             let header = ["CAUSE", "JOBS", "LAST HOUR", "LATEST", "JOB", "REASON", "ERROR"];
             say_table(Some(header), rows)?;
         }
-        Ok(())
+        caught_up
+            .map(drop)
+            .context("the ledger's jobs are counted, but the dead-letter queue may hold more")
     }
 
     pub(super) async fn show(&self, args: Show) -> anyhow::Result<()> {
