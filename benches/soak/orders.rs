@@ -12,6 +12,7 @@ use crate::support::{Call, Gateway, Reply, Stack};
 
 /// The emulator slows down as its queue grows, so orders are fed to it as it drains.
 const BACKLOG: usize = 400;
+const BATCH: usize = 100;
 
 /// Every fifth order has a copy: half of them next to it, to race it, and half anywhere.
 pub fn messages(jobs: usize, seed: u64) -> Vec<Value> {
@@ -27,11 +28,14 @@ pub fn messages(jobs: usize, seed: u64) -> Vec<Value> {
 }
 
 pub async fn feed(stack: &Stack, messages: &[Value]) {
-    for batch in messages.chunks(BACKLOG / 4) {
+    for (number, batch) in (1..).zip(messages.chunks(BATCH)) {
         while stack.depth().await > BACKLOG {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
         stack.send_all(batch).await;
+        if number % 20 == 0 {
+            eprintln!("sent {} of {} messages", (number - 1) * BATCH + batch.len(), messages.len());
+        }
     }
 }
 

@@ -1,11 +1,11 @@
 //! How jobs and messages die, and what the dead-letter queue then holds.
 
 use aws_sdk_sqs::primitives::Blob;
-use aws_sdk_sqs::types::{MessageAttributeValue, QueueAttributeName};
+use aws_sdk_sqs::types::{MessageAttributeValue, MessageSystemAttributeName, QueueAttributeName};
 use serde_json::{Value, json};
 
-use super::{Shop, ShortLease, failures, order, record_id};
-use crate::support::{Fault, Launch, Reply, text_attribute};
+use super::{Shop, ShortLease, failures, order, order_id, record_id};
+use crate::support::{Fault, Gateway, Launch, Reply, Stack, text_attribute};
 
 const SQS_LIMIT: usize = 1_048_576;
 
@@ -76,6 +76,22 @@ async fn a_copy_with_no_room_for_the_marker_goes_unmarked() {
 }
 
 #[tokio::test]
+async fn fifo_copies_keep_their_group_and_equal_ones_are_not_deduplicated() {
+    let shop = Shop { stack: Stack::fifo().await, gateway: Gateway::accepting().await };
+    for _ in 0..2 {
+        shop.stack.send_in_group("customer", "not JSON", &[]).await;
+    }
+
+    let _worker = shop.payments().start();
+
+    shop.stack.drained().await;
+    for message in shop.stack.receive(&shop.stack.dead_letter_url, 2).await {
+        let group = &message.attributes().unwrap()[&MessageSystemAttributeName::MessageGroupId];
+        assert_eq!(group, "customer");
+    }
+}
+
+#[tokio::test]
 async fn a_permanent_failure_too_large_to_record_is_dead_lettered_instead() {
     let shop = Shop::new(|_| Reply::status(422)).await;
     let body = order_of_size("large", 500_000);
@@ -90,7 +106,7 @@ async fn a_permanent_failure_too_large_to_record_is_dead_lettered_instead() {
 
 #[tokio::test]
 async fn another_payload_under_a_used_key_dies_and_leaves_the_record_alone() {
-    let shop = Shop::new(|call| match super::order_id(call) {
+    let shop = Shop::new(|call| match order_id(call) {
         "running" => Reply::never(),
         "waiting" => Reply::status(500),
         _ => Reply::ok(),

@@ -5,9 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::time::sleep;
 
 use super::{SHORT_LEASE, Shop, ShortLease, crashes, failures, order};
-use crate::support::{
-    AwsCall, Fault, Gateway, Latch, Process, Proxy, Reply, Service, Stack, until,
-};
+use crate::support::{AwsCall, Fault, Process, Proxy, Reply, Service, Stack, until};
 
 const ORDERS: usize = 30;
 
@@ -122,9 +120,7 @@ async fn a_ledger_outage_stops_polling_runs_nothing_and_passes() {
 
 #[tokio::test]
 async fn a_job_that_finishes_during_a_ledger_outage_is_recorded_afterwards() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     let (proxy, _worker) = behind_a_proxy(&shop).await;
     shop.stack.send(order("a")).await;
     shop.gateway.called(1).await;
@@ -156,9 +152,7 @@ async fn a_job_whose_lease_cannot_be_renewed_is_cancelled_at_no_cost() {
 
 #[tokio::test]
 async fn an_sqs_outage_repeats_no_job_and_passes() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     let (proxy, worker) = behind_a_proxy(&shop).await;
     shop.send_orders(ORDERS).await;
     shop.gateway.called(5).await;
@@ -190,11 +184,8 @@ async fn requests_that_are_never_answered_are_given_up() {
 
 #[tokio::test]
 async fn a_message_delivered_twice_to_one_worker_runs_once_and_is_deleted() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let gateway = Gateway::start(move |_| reply.clone()).await;
     // ministack refuses a receipt that a later delivery has replaced.
-    let shop = Shop { stack: Stack::standard_on_ministack().await, gateway };
+    let (shop, answer) = Shop::holding_on(Stack::standard_on_ministack().await).await;
     let (proxy, _worker) = behind_a_proxy(&shop).await;
     proxy.fail("ChangeMessageVisibilityBatch", Fault::Refuse(400, "ServiceUnavailable"));
     shop.stack.send(order("a")).await;

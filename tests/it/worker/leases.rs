@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{SHORT_LEASE, Shop, ShortLease, crashes, failures, order};
+use super::{SHORT_LEASE, Shop, ShortLease, crashes, failures, order, order_id};
 use crate::support::{Gateway, Latch, Process, Reply, Stack, eventually, until};
 
 async fn polling<const COUNT: usize>(start: impl Fn() -> Process) -> [Process; COUNT] {
@@ -54,9 +54,7 @@ async fn a_job_three_leases_long_runs_once() {
 
 #[tokio::test]
 async fn a_message_is_hidden_while_it_runs_and_never_extended_after_its_delete() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     let proxy = shop.stack.proxy().await;
     shop.send_orders(5).await;
     let _worker = shop.payments().short_lease().through(&proxy).start();
@@ -80,6 +78,24 @@ async fn a_message_is_hidden_while_it_runs_and_never_extended_after_its_delete()
     }
     assert_eq!(deleted.len(), 5);
     assert!(extensions >= 5, "{extensions} extensions");
+}
+
+#[tokio::test]
+async fn fifo_messages_stay_held_while_they_wait_their_turn() {
+    let (shop, answer) = Shop::holding_on(Stack::fifo_on_ministack().await).await;
+    // A second receive of any of them would dead-letter it.
+    shop.stack.set_max_receives(1).await;
+    for order_id in ["a", "b", "c"] {
+        shop.stack.send_in_group("customer", order(order_id), &[]).await;
+    }
+    let _worker = shop.payments().short_lease().start();
+    shop.gateway.called(1).await;
+
+    sleep(SHORT_LEASE * 3 / 2).await;
+    answer.open();
+
+    shop.assert_each_charged_once(3).await;
+    assert_eq!(Vec::from_iter(shop.gateway.calls().iter().map(order_id)), ["a", "b", "c"]);
 }
 
 #[tokio::test]
@@ -107,7 +123,7 @@ async fn a_frozen_worker_that_wakes_cannot_change_the_outcome() {
     let latch = late_answer.clone();
     // An order's id is what the frozen worker hears, and then what its successor hears.
     let shop = Shop::new(move |call| {
-        let (late, prompt) = super::order_id(call).split_once('-').unwrap();
+        let (late, prompt) = order_id(call).split_once('-').unwrap();
         match call.nth {
             1 => Reply::status(late.parse().unwrap()).once(&latch),
             _ => Reply::status(prompt.parse().unwrap()),

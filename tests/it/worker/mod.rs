@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::support::{Call, Gateway, Launch, Reply, Stack};
+use crate::support::{Call, Gateway, Latch, Launch, Reply, Stack};
 
 /// For the tests that wait for leases to lapse or to be renewed.
 const SHORT_LEASE: Duration = Duration::from_secs(4);
@@ -31,6 +31,17 @@ impl Shop {
 
     async fn accepting() -> Self {
         Self::new(|_| Reply::ok()).await
+    }
+
+    /// Its gateway accepts every call, but answers none until the latch is opened.
+    async fn holding() -> (Self, Latch) {
+        Self::holding_on(Stack::standard().await).await
+    }
+
+    async fn holding_on(stack: Stack) -> (Self, Latch) {
+        let answer = Latch::default();
+        let reply = Reply::ok().once(&answer);
+        (Self { stack, gateway: Gateway::start(move |_| reply.clone()).await }, answer)
     }
 
     /// `examples/payments`.

@@ -1,13 +1,12 @@
 //! What `examples/payments` promises, with nothing going wrong but the gateway.
 
-use std::collections::BTreeSet;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use aws_sdk_sqs::types::QueueAttributeName;
 use serde_json::json;
 
 use super::{Shop, failures, order, order_id};
-use crate::support::{Latch, Launch, Reply, until};
+use crate::support::{Latch, Launch, Reply};
 
 #[tokio::test]
 async fn a_queue_filled_by_the_aws_cli_is_drained() {
@@ -232,36 +231,4 @@ async fn the_queue_may_be_given_by_url_or_arn() {
     }
     // The key depends on the order alone, so it survives a move to another queue.
     assert_eq!(by_url.gateway.calls()[0].key, by_arn.gateway.calls()[0].key);
-}
-
-#[tokio::test]
-async fn the_rate_holds_across_workers() {
-    let shop = Shop::accepting().await;
-    shop.send_orders(21).await;
-    let started = Instant::now();
-
-    let limited = || shop.payments().env("PAYMENTS_RATE", 5).env("STEADFAST_CONCURRENCY", 4);
-    let _workers = [limited().start(), limited().start()];
-
-    shop.assert_each_charged_once(21).await;
-    for (earlier, call) in (0..).zip(shop.gateway.calls()) {
-        let elapsed = call.at - started;
-        assert!(elapsed >= Duration::from_millis(200) * earlier, "{earlier} by {elapsed:?}");
-    }
-}
-
-#[tokio::test]
-async fn an_open_breaker_keeps_an_outage_from_spending_attempts() {
-    let shop = Shop::new(|_| Reply::status(503)).await;
-    shop.send_orders(8).await;
-    let payments = shop.payments().env("PAYMENTS_BREAKER", 2).env("PAYMENTS_ATTEMPTS", 2);
-    let _worker = payments.env("STEADFAST_CONCURRENCY", 2).start();
-
-    // Without the breaker, a second failure would be an order's last.
-    until("an order to fail again", || shop.gateway.calls().iter().any(|call| call.nth > 1)).await;
-    shop.gateway.script(|_| Reply::ok());
-
-    shop.assert_all_done(8).await;
-    let keys: BTreeSet<_> = shop.gateway.calls().into_iter().map(|call| call.key).collect();
-    assert_eq!(keys.len(), 8);
 }

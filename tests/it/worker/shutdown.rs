@@ -16,9 +16,7 @@ async fn visible(shop: &Shop) -> String {
 
 #[tokio::test]
 async fn running_jobs_finish_and_their_deletes_are_flushed_and_no_more_start() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     let proxy = shop.stack.proxy().await;
     proxy.fail("DeleteMessageBatch", Fault::Delay(Duration::from_millis(500)));
     shop.send_orders(5).await;
@@ -36,9 +34,7 @@ async fn running_jobs_finish_and_their_deletes_are_flushed_and_no_more_start() {
 
 #[tokio::test]
 async fn leases_are_renewed_throughout_the_drain() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     shop.stack.send(order("a")).await;
     let patient = shop.payments().short_lease().env("STEADFAST_SHUTDOWN_TIMEOUT", "5m");
     let mut leaving = patient.env("STEADFAST_CONCURRENCY", 1).start();
@@ -114,9 +110,7 @@ async fn a_second_signal_releases_running_jobs_without_waiting_for_the_timeout()
 
 #[tokio::test]
 async fn a_worker_stops_even_when_the_ledger_is_down_and_deletes_nothing() {
-    let answer = Latch::default();
-    let reply = Reply::ok().once(&answer);
-    let shop = Shop::new(move |_| reply.clone()).await;
+    let (shop, answer) = Shop::holding().await;
     let proxy = shop.stack.proxy().await;
     shop.stack.send(order("a")).await;
     let payments = shop.payments().env("STEADFAST_SHUTDOWN_TIMEOUT", "100ms");
