@@ -29,7 +29,7 @@ const ATTEMPTS: usize = 3;
 #[derive(Parser)]
 struct Options {
     /// How many different jobs to send; a fifth of them are sent twice
-    #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(500..))]
+    #[arg(long, default_value_t = 20_000, value_parser = clap::value_parser!(u32).range(2000..))]
     jobs: u32,
     /// Fixes the jobs' fates and the order of the faults, though not how they interleave
     #[arg(long, default_value_t = 1)]
