@@ -33,8 +33,11 @@ fn assert_in_order(gateway: &Gateway) {
     }
 }
 
+/// It never answers its first call, so that at least one job is interrupted.
 async fn slow_gateway() -> Gateway {
-    Gateway::start(|_| Reply::ok().after(Duration::from_millis(200))).await
+    let mut first = Some(Reply::never());
+    Gateway::start(move |_| first.take().unwrap_or(Reply::ok().after(Duration::from_millis(200))))
+        .await
 }
 
 async fn order_survives_retries_discards_and_deaths(stack: Stack) {
@@ -63,6 +66,7 @@ async fn order_survives_kills(stack: Stack) {
     fill(&stack).await;
 
     let mut fleet = Fleet::start(2, || doomed_shop(&stack, &gateway)).await;
+    gateway.called(1).await;
     fleet.kill_at_random(7, 10).await;
     stack.drained().await;
 
@@ -77,6 +81,7 @@ async fn order_survives_shutdowns(stack: Stack) {
     // Too short for some running jobs, which are cancelled.
     let launch = || shop(&stack, &gateway).env("STEADFAST_SHUTDOWN_TIMEOUT", "100ms");
     let mut fleet = Fleet::start(2, launch).await;
+    gateway.called(1).await;
     fleet.replace_at_random(8, 6, Process::terminate).await;
     stack.drained().await;
 

@@ -3,7 +3,7 @@ use steadfast::Enqueue;
 use steadfast::aws_sdk_dynamodb::types::AttributeValue;
 
 use super::fleet::{Fleet, doomed_shop, enqueue, records, shop, takeovers};
-use crate::support::{Fault, Gateway, Stack, until};
+use crate::support::{Fault, Gateway, Stack, eventually, until};
 
 const COMMIT: &str = "TransactWriteItems";
 const RECORD: &str = "job#shop#transfer#only";
@@ -37,7 +37,11 @@ async fn a_thousand_increments_each_sent_three_times_sum_to_a_thousand_while_wor
     enqueue(&stack, (0..3000).map(|copy| transfer(copy / 3, 1))).await;
 
     let mut fleet = Fleet::start(3, || doomed_shop(&stack, &gateway)).await;
-    fleet.kill_at_random(3, 12).await;
+    for tenth in 1..=10 {
+        let is_reached = async || balance(&stack).await.as_u64().filter(|sum| *sum >= tenth * 100);
+        eventually("another hundred increments", is_reached).await;
+        fleet.kill_at_random(tenth, 1).await;
+    }
     stack.drained().await;
 
     assert_eq!(balance(&stack).await, 1000);

@@ -54,6 +54,8 @@ pub async fn takeovers(stack: &Stack) -> u64 {
 pub struct Fleet<'a> {
     launch: Box<dyn Fn() -> Launch + 'a>,
     workers: Vec<Process>,
+    /// Kept, so that those that were only asked to stop can do so.
+    replaced: Vec<Process>,
 }
 
 impl<'a> Fleet<'a> {
@@ -63,22 +65,20 @@ impl<'a> Fleet<'a> {
         for worker in &workers {
             worker.logged("polling").await;
         }
-        Self { launch: Box::new(launch), workers }
+        Self { launch: Box::new(launch), workers, replaced: Vec::new() }
     }
 
-    /// Replaces `count` workers, one after another, with `end` called on each at a random time.
+    /// Replaces `count` workers, each in its turn, with `end` called on each at a random time.
     pub async fn replace_at_random(&mut self, seed: u64, count: usize, end: fn(&mut Process)) {
         let mut random = fastrand::Rng::with_seed(seed);
-        // Those that were only asked to stop are left to do so.
-        let mut replaced = Vec::new();
         for _ in 0..count {
-            let victim = random.usize(..self.workers.len());
-            self.workers[victim].logged("polling").await;
+            let mut oldest = self.workers.remove(0);
+            oldest.logged("polling").await;
             tokio::time::sleep(Duration::from_millis(random.u64(100..700))).await;
-            end(&mut self.workers[victim]);
-            replaced.push(std::mem::replace(&mut self.workers[victim], (self.launch)().start()));
+            end(&mut oldest);
+            self.replaced.push(oldest);
+            self.workers.push((self.launch)().start());
         }
-        self.workers.extend(replaced);
     }
 
     pub async fn kill_at_random(&mut self, seed: u64, count: usize) {

@@ -44,7 +44,8 @@ async fn three_workers_together_hold_ten_a_second_without_a_write_for_each_job()
     );
     assert_eq!(calls.len(), JOBS as usize);
     assert_paced(&calls, started, 1);
-    assert!(writes < calls.len() / 2, "{writes} writes");
+    // They follow the clock, at under half the pace of the jobs.
+    assert!((writes as f64) < 5.0 * started.elapsed().as_secs_f64(), "{writes} writes");
 }
 
 #[tokio::test]

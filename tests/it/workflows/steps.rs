@@ -14,6 +14,11 @@ fn paths(gateway: &Gateway) -> Vec<String> {
     gateway.calls().into_iter().map(|call| call.path).collect()
 }
 
+/// One call is never answered, so that at least one kill falls in the middle of a step.
+fn is_stuck(call: &Call, path: &str) -> bool {
+    call.path == path && call.body["order"] == 0 && call.nth == 1
+}
+
 async fn send_order(stack: &Stack, job: &str) {
     enqueue(stack, [Enqueue::json(&1).job(job).key("order-1")]).await;
 }
@@ -24,14 +29,16 @@ async fn a_finished_step_never_reruns_while_workers_are_killed() {
     let stack = Stack::standard().await;
     // No two runs of a step have the same result.
     let receipt = |call: &Call| format!("{} {}", call.key, call.nth);
-    let gateway = Gateway::start(move |call| {
-        Reply::ok().body(receipt(call)).after(Duration::from_millis(150))
+    let gateway = Gateway::start(move |call| match is_stuck(call, "/charge") {
+        true => Reply::never(),
+        false => Reply::ok().body(receipt(call)).after(Duration::from_millis(150)),
     })
     .await;
     enqueue(&stack, (0..ORDERS).map(|order| Enqueue::json(&order).job("fulfil"))).await;
 
     let launch = || doomed_shop(&stack, &gateway).env("STEADFAST_CONCURRENCY", 5);
     let mut fleet = Fleet::start(2, launch).await;
+    until("a stuck call", || gateway.calls().iter().any(|call| is_stuck(call, "/charge"))).await;
     fleet.kill_at_random(1, 8).await;
     stack.drained().await;
 
@@ -136,14 +143,17 @@ async fn an_at_most_once_step_that_cannot_tell_is_not_repeated_after_a_crash() {
 async fn at_most_once_steps_never_repeat_while_workers_are_killed() {
     const ORDERS: usize = 60;
     let stack = Stack::standard().await;
-    let gateway = Gateway::start(|call| {
-        Reply::ok().after(Duration::from_millis(if call.path == "/wire" { 500 } else { 0 }))
+    let gateway = Gateway::start(|call| match call.path.as_str() {
+        _ if is_stuck(call, "/wire") => Reply::never(),
+        "/wire" => Reply::ok().after(Duration::from_millis(500)),
+        _ => Reply::ok(),
     })
     .await;
     enqueue(&stack, (0..ORDERS).map(|order| Enqueue::json(&order).job("wire"))).await;
 
     let launch = || doomed_shop(&stack, &gateway).env("STEADFAST_CONCURRENCY", 5);
     let mut fleet = Fleet::start(2, launch).await;
+    until("a stuck call", || gateway.calls().iter().any(|call| is_stuck(call, "/wire"))).await;
     fleet.kill_at_random(2, 6).await;
     stack.drained().await;
 

@@ -28,7 +28,8 @@ async fn fulfil(order: u32, ctx: Ctx) -> Result<(), JobError> {
 
 /// A step that may be repeated, then one that may not. A 504 leaves that one's outcome unknown.
 async fn wire(order: u32, ctx: Ctx) -> Result<(), JobError> {
-    let post = async |path, key: String| ctx.state().post(path, &key, json!(order)).await;
+    let body = json!({ "order": order });
+    let post = async |path, key: String| ctx.state().post(path, &key, body.clone()).await;
     ctx.step("quote", |key| post("quote", key)).await?;
     let send = async |key| match post("wire", key).await {
         Err(error) if error.to_string().contains("504") => Err(JobError::dead(error)),
