@@ -12,8 +12,13 @@ mod readme {}
 
 pages!(
     architecture,
+    ecs,
     idempotency,
+    inbox,
+    lambda,
+    observing,
     operating,
+    performance,
     practices,
     producers,
     retries,

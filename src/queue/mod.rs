@@ -19,7 +19,7 @@ pub(crate) use address::{Address, is_fifo};
 pub(crate) use batched::{Receipts, send_all};
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use defaults::*;
-pub(crate) use payloads::{LargePayloads, Objects};
+pub(crate) use payloads::LargePayloads;
 
 use crate::base::Result;
 use crate::message::{Delivery, Message};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use aws_sdk_s3::Client;
 
-use super::Objects;
+use super::payloads::Objects;
 use crate::base::{Error, Result, aws};
 use crate::message::Pointer;
 

@@ -142,6 +142,9 @@ impl Settings {
     }
 
     /// Uses your SQS client instead of one made from the `AWS_*` variables.
+    ///
+    /// Give a worker clients that handlers do not also use: a connection is driven by the runtime
+    /// that opened it, so through a shared one a blocking handler could delay renewals.
     pub fn sqs_client(mut self, client: aws_sdk_sqs::Client) -> Self {
         self.sqs = Some(client);
         self
