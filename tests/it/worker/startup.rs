@@ -68,6 +68,14 @@ async fn what_is_missing_is_named_with_the_command_that_makes_it() {
 }
 
 #[tokio::test]
+async fn a_queue_in_another_region_is_not_taken_for_its_namesake() {
+    let shop = Shop::accepting().await;
+    let arn = format!("arn:aws:sqs:eu-west-1:000000000000:{}", shop.stack.queue);
+
+    assert_refuses(shop.payments().env("STEADFAST_QUEUE", arn), &["eu-west-1", "AWS_REGION"]).await;
+}
+
+#[tokio::test]
 async fn a_table_with_other_keys_is_refused() {
     let shop = Shop::accepting().await;
     let table = unique_name("foreign");
