@@ -39,6 +39,9 @@ use crate::ledger::transition::Standing;
 use crate::message::{Delivery, Marker};
 use crate::settings::{Backend, Routes};
 
+/// How stale a worker's knowledge of pauses may be.
+pub(crate) const PAUSE_CHECK: Duration = Duration::from_secs(3);
+
 pub(crate) struct Executor {
     pub registry: Registry,
     pub services: Arc<Services>,

@@ -9,11 +9,10 @@ use tokio::time::{Instant, timeout_at};
 use super::batch::{Batch, Invocation, run_batch};
 use super::event::Event;
 use crate::base::{Error, Result};
-use crate::executor::{Executor, Source};
+use crate::executor::{Executor, PAUSE_CHECK, Source};
 use crate::message::Delivery;
 use crate::queue::Address;
 use crate::settings::{Route, Settings};
-use crate::worker::PAUSE_CHECK;
 
 pub(super) struct Function {
     executor: Arc<Executor>,

@@ -6,8 +6,6 @@ mod shift;
 
 use std::sync::Arc;
 
-#[cfg(feature = "lambda")]
-pub(crate) use shift::PAUSE_CHECK;
 pub(crate) use shift::Shift;
 
 use self::protection::Protection;

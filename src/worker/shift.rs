@@ -11,11 +11,10 @@ use tokio_util::sync::CancellationToken;
 use super::pool::Pool;
 use crate::app::Registry;
 use crate::base::{Error, Result, Runtime, unless};
-use crate::executor::{Executor, Window};
+use crate::executor::{Executor, PAUSE_CHECK, Window};
 use crate::settings::{Backend, Settings};
 use crate::telemetry::Health;
 
-pub(crate) const PAUSE_CHECK: Duration = Duration::from_secs(3);
 const PULSE: Duration = Duration::from_secs(1);
 const RELAY_INTERVAL: Duration = Duration::from_secs(1);
 /// For releasing cancelled jobs and flushing deletes. With the default timeout it fits ECS's 30 s.
