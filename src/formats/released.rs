@@ -75,6 +75,10 @@ fn every_kind_of_record_opens_whole() {
     assert_eq!(ending.message.group.as_deref(), Some("customer-9"));
     assert_eq!(ending.message.attributes["signature"].as_bytes(), Some(vec![0, 255]));
 
+    let retried = record("retried");
+    assert!(retried.reopens && retried.hash.is_none());
+    assert!(crate::ledger::operator::is_retried(&item("job#shop#charge#retried")));
+
     assert_eq!(
         Record::read(&item("message#")).unwrap().ending.unwrap().reason,
         Reason::Undecodable
