@@ -19,8 +19,10 @@ use async_trait::async_trait;
 use aws_sdk_dynamodb::types::TransactWriteItem;
 use tokio::sync::Notify;
 
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use item::Value;
 pub(crate) use item::{
-    Action, Condition, FORMAT_VERSION, Item, Page, Query, Value, Write, Written, field,
+    Action, Condition, FORMAT_VERSION, Item, Page, Query, Write, Written, field,
 };
 pub(crate) use pause::Pauses;
 pub use record::JobState;
