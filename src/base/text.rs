@@ -1,7 +1,6 @@
 //! Making outside text safe to store and print.
 
 use std::any::Any;
-use std::fmt::Write;
 
 /// One line of at most `limit` bytes that SQS accepts and that cannot steer a terminal.
 pub(crate) fn one_line(text: &str, limit: usize) -> String {
@@ -28,11 +27,8 @@ pub(crate) fn clip(mut text: String, limit: usize) -> String {
 }
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
-    let text = String::with_capacity(bytes.len() * 2);
-    bytes.iter().fold(text, |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 0x0f)]).collect()
 }
 
 pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> String {

@@ -131,7 +131,7 @@ impl Write {
         Self {
             id: id.clone(),
             action,
-            set: Vec::new(),
+            set: Vec::with_capacity(8),
             remove: Vec::new(),
             conditions: Vec::new(),
             reads_back: false,
