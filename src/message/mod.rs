@@ -109,7 +109,7 @@ impl Delivery {
     /// The id and send time that the message had before any worker sent it again.
     pub fn origin(&self) -> (&str, Timestamp) {
         let carried = self.message.attribute(attribute::ORIGIN).and_then(|origin| {
-            let (id, sent_at) = origin.rsplit_once('@')?;
+            let (id, sent_at) = origin.rsplit_once('@').filter(|(id, _)| !id.is_empty())?;
             Some((id, sent_at.parse::<i64>().ok()?.into()))
         });
         carried.unwrap_or((&self.id, self.sent_at))

@@ -125,6 +125,7 @@ fn keys_follow_the_order_of_precedence() {
     assert_eq!(key(&wrapped, &[], Some(&of_message), None), "sns-id");
     assert_eq!(key("1", &[], Some(&of_message), None), "carried");
     assert_eq!(key("1", &[(attribute::ORIGIN, "first@5")], None, None), "first");
+    assert_eq!(key("1", &[(attribute::ORIGIN, "@5")], None, None), "sqs-id");
     assert_eq!(key("1", &[], None, None), "sqs-id");
 }
 
