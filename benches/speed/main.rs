@@ -16,6 +16,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
 
+// As in `examples/payments`. The bare loop gets it too.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// What a child process is to be.
 #[derive(Serialize, Deserialize)]
 enum Role {

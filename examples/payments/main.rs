@@ -7,6 +7,10 @@ use std::io::IsTerminal;
 use steadfast::Worker;
 use tracing_subscriber::EnvFilter;
 
+// The AWS SDK allocates heavily, and spends less CPU on this allocator than on the system's.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     steadfast::telemetry::answer_health_check().await;
