@@ -24,5 +24,6 @@ pages!(
     retries,
     sidekiq,
     testing,
+    verification,
     workflows
 );
