@@ -60,10 +60,9 @@ impl<S> Context<S> {
         let owner = &self.run.attempt.owner;
         self.record(owner.begin_step(name, self.run.services.runtime.now())).await?;
         let error = match step(self.idempotency_key_for(name)).await {
-            Ok(result) => match self.finishing(name, &result) {
-                Ok(write) => return self.record(write).await.map(|()| result),
-                Err(unstorable) => return Err(unstorable),
-            },
+            Ok(result) => {
+                return self.record(self.finishing(name, &result)?).await.map(|()| result);
+            }
             // The mark stays, so that not even a crash right now can repeat the step.
             Err(error) if matches!(error.class(), Some(Class(Verdict::Dead(_)))) => {
                 return Err(JobError::unknown_outcome(error));

@@ -9,7 +9,7 @@ use crate::base::{Error, ErrorKind, Result, Timestamp};
 use crate::job::Reason;
 use crate::ledger::transition::{bury_message, note_copy};
 use crate::ledger::{Details, Ending, Record, State, Written};
-use crate::message::limits::{MAX_BYTES, MAX_DELAY, MAX_HIDDEN};
+use crate::message::limits::{MAX_BYTES, MAX_HIDDEN};
 use crate::message::{Key, Marker, Message, RecordId, attribute};
 use crate::queue::{Outgoing, send_all};
 
@@ -72,7 +72,7 @@ impl Executor {
         if !source.is_half_spent(&held.delivery, next_look) {
             return Disposition::Hide(next_look);
         }
-        let delay = Some(now.until(until).min(MAX_DELAY).min(source.queue.retention / 2));
+        let delay = Some(now.until(until).min(source.queue.longest_delay()));
         match self
             .send(&source.queue.url, Outgoing { message: successor, delay, deduplication_id: None })
             .await

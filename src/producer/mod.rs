@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 pub use enqueue::Enqueue;
 
 use crate::base::{Error, Result, Runtime, Timestamp};
-use crate::message::limits::{MAX_BATCH, MAX_DELAY};
+use crate::message::limits::MAX_BATCH;
 use crate::message::{Message, attribute};
 use crate::queue::{Address, Outgoing, QueueInfo, send_all};
 use crate::settings::{Backend, Routes, Settings};
@@ -199,8 +199,7 @@ impl Ready {
             .message
             .attribute(attribute::RUN_AT)
             .and_then(|time| humantime::parse_rfc3339(time).ok());
-        let delay = run_at
-            .map(|run_at| now.until(run_at.into()).min(MAX_DELAY).min(self.queue.retention / 2));
+        let delay = run_at.map(|run_at| now.until(run_at.into()).min(self.queue.longest_delay()));
         Outgoing { delay, ..Outgoing::new(self.message, self.queue.is_fifo(), self.unique) }
     }
 }

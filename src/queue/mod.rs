@@ -22,6 +22,7 @@ pub(crate) use defaults::*;
 pub(crate) use payloads::LargePayloads;
 
 use crate::base::Result;
+use crate::message::limits::MAX_DELAY;
 use crate::message::{Delivery, Message};
 
 /// What a batch call says of each entry, in the entries' order.
@@ -80,6 +81,11 @@ pub(crate) struct QueueInfo {
 impl QueueInfo {
     pub fn is_fifo(&self) -> bool {
         is_fifo(&self.name)
+    }
+
+    /// The longest delay to send with: SQS's limit, or less so that half the retention remains.
+    pub fn longest_delay(&self) -> Duration {
+        MAX_DELAY.min(self.retention / 2)
     }
 }
 
