@@ -21,6 +21,9 @@ use crate::message::Delivery;
 use crate::message::limits::{LONG_POLL, MAX_BATCH};
 
 const MAX_POLLS: usize = 64;
+/// Under a backlog, however busy our thread is. With fewer, jobs move in such small bunches that
+/// waking threads for them costs a fifth more.
+const BACKLOG_POLLS: usize = 4;
 /// What a small pool needs in hand beyond its slots for its requests to be full. In a large one, more
 /// than a share of its size only costs memory.
 const SPARE: usize = 2 * MAX_BATCH;
@@ -295,10 +298,12 @@ impl Pool {
         }
         let mut load = self.load.lock();
         load.open_polls -= 1;
+        let may_grow = has_rested || load.wanted_polls < BACKLOG_POLLS;
         load.wanted_polls = match received {
             0 => 1,
-            _ if received * 2 >= asked && has_rested => (load.wanted_polls + 1).min(MAX_POLLS),
-            _ => (load.wanted_polls - 1).max(1),
+            _ if received * 2 < asked => (load.wanted_polls - 1).max(1),
+            _ if may_grow => (load.wanted_polls + 1).min(MAX_POLLS),
+            _ => (load.wanted_polls - 1).max(BACKLOG_POLLS),
         };
         drop(load);
     }
