@@ -89,7 +89,9 @@ impl<'a, 'b> Waiter<'a, 'b> {
                 _ => matches!(obstacle, Obstacle::Lock(_)),
             };
             let has_moved = self.stand_at(&obstacle);
-            if reserves.is_none() && !(is_short && self.moves >= MOVES_BEFORE_STARVING) {
+            // Behind another at a rate limit, its turn may be any way off.
+            let ends_soon = is_short && (pause.is_some() || matches!(obstacle, Obstacle::Lock(_)));
+            if reserves.is_none() && !(ends_soon && self.moves >= MOVES_BEFORE_STARVING) {
                 self.leave_lines(1);
             }
             self.has_reserved &= is_short;

@@ -135,6 +135,29 @@ async fn a_raised_limit_applies_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn jobs_that_wait_at_a_slow_rate_limit_leave_their_lock_to_others() {
+    for every in [450, 700, 1100].map(Duration::from_millis) {
+        let locked = |name| taking(name, Duration::from_millis(400)).lock(|_| "acme".to_owned());
+        let slow = RateLimit::per(1, seconds(40));
+        let app = || app().job(locked("export").rate_limit(slow.clone())).job(locked("sync"));
+        let fleet = Fleet::new(app());
+        fleet.enqueue("export", 8).await;
+
+        let send_syncs = async {
+            for sent in 0..500 {
+                fleet.kit.enqueue(Enqueue::json(&sent).job("sync")).await;
+                sleep(every).await;
+            }
+        };
+        unless(send_syncs, fleet.work_for(app(), seconds(3600))).await;
+
+        let gaps = Vec::from_iter(fleet.starts_of("sync").windows(2).map(|it| it[1] - it[0]));
+        assert!(gaps.len() > 400 && gaps.iter().max() < Some(&seconds(8)), "{every:?}: {gaps:?}");
+        assert!(fleet.starts_of("export").len() >= 5, "{every:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn lambda_sends_a_follow_up_that_the_index_does_not_show_yet() {
     let parent = |_: u32, context: Context<Process>| async move {
         Ok(context.enqueue_on_commit(Enqueue::json(&1).job("child")).await?)
@@ -249,7 +272,10 @@ async fn a_few_jobs_that_probe_from_several_workers_pay_nothing_for_it() {
     let shared = Breaker::after(2).probe_every(seconds(2)).shared();
     let own = Breaker::after(2).probe_every(seconds(2));
     let cases = [(&shared, 2, 3), (&shared, 3, 4), (&shared, 2, 5), (&own, 2, 3), (&own, 3, 7)];
-    for (breaker, workers, jobs) in cases {
+    let quick = cases.map(|case| (case, seconds(900), Retry::fixed(seconds(1)).attempts(50)));
+    let by_default = Breaker::after(2).shared();
+    let long = ((&by_default, 3, 4), seconds(1800), Retry::fixed(seconds(5)).attempts(5));
+    for ((breaker, workers, jobs), outage, retry) in quick.into_iter().chain([long]) {
         let (began, attempts) = (Instant::now(), Arc::new(Mutex::new(BTreeSet::new())));
         let app = || {
             let attempts = attempts.clone();
@@ -258,15 +284,14 @@ async fn a_few_jobs_that_probe_from_several_workers_pay_nothing_for_it() {
                 if began.elapsed() > seconds(30) {
                     attempts.lock().insert((job, context.attempt()));
                 }
-                async move { if began.elapsed() < seconds(900) { Err("503".into()) } else { Ok(()) } }
+                async move { if began.elapsed() < outage { Err("503".into()) } else { Ok(()) } }
             });
-            let retry = Retry::fixed(seconds(1)).attempts(50);
-            app().job(call.retry(retry).breaker(breaker.clone()))
+            app().job(call.retry(retry.clone()).breaker(breaker.clone()))
         };
         let fleet = Fleet::new(app());
         fleet.enqueue("call", jobs).await;
 
-        let workers = (0..workers).map(|_| fleet.work_for(app(), seconds(1200)));
+        let workers = (0..workers).map(|_| fleet.work_for(app(), outage + seconds(600)));
         futures_util::future::join_all(workers).await;
 
         let is_done =
