@@ -45,6 +45,7 @@ pub(crate) use startup::Backends;
 
 use self::attempt::{Ran, Runner};
 use self::backlog::{Backlogs, Contender};
+use self::chunks::Share;
 use self::claim::{Claim, Claimed, Claims, Obstruction};
 use self::decode::{Decoded, Decoder};
 use self::dispose::Disposer;
@@ -239,9 +240,12 @@ impl Executor {
             };
             let place = share.as_ref().map(|share| share.place.clone());
             let start = (job.message, job.start, place);
-            let ran = match &share {
-                Some(share) if !share.has_begun() => (Ran::Cancelled, is_in_doubt),
-                _ => self.runner.attempt(task, start, &mut claim, &permits, window).await,
+            // It may have grown too old while it waited for a new start or for its chunk.
+            let begins = share.as_ref().is_none_or(Share::has_begun)
+                && bars_start(&task.spec.policy, &claim.tally, self.now()).is_none();
+            let ran = match begins {
+                true => self.runner.attempt(task, start, &mut claim, &permits, window).await,
+                false => (Ran::Cancelled, is_in_doubt),
             };
             let was_in_company = match share {
                 Some(share) => Box::pin(share.place.leave()).await,

@@ -100,10 +100,9 @@ impl World {
             require(!is_stopped, "started after it was cancelled");
             let record = self.record(order).filter(|record| record.state == State::Running);
             require(record.is_some(), "started without a claim");
-            // It is judged when it is claimed, and may then wait for a new start under a rate limit.
-            let age = record.map(|record| record.tally.since.until(now).as_secs());
+            let age = record.map(|record| record.tally.since.until(now));
             let is_in_time =
-                age.zip(order.kind.max_age).is_none_or(|(age, max)| age <= max.as_secs() + 11);
+                age.zip(order.kind.max_age).is_none_or(|(age, max)| age <= max + MAX_SKEW);
             require(is_in_time || self.has_stalls || self.is_stormy, "started past its age limit");
             let is_rival = |other: &&usize| {
                 let other = &self.orders[**other];
