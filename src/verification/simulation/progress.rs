@@ -18,6 +18,7 @@ use crate::message::RecordId;
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// For a pause to be noticed, a start to be reserved, and a few requests.
 const SLACK: Duration = Duration::from_secs(12);
+const ASKS_AGAIN: Duration = Duration::from_secs(10);
 
 /// A rate limit's name, and its tenant if it is kept for each.
 type Limit = (&'static str, Option<usize>);
@@ -61,6 +62,16 @@ impl World {
     /// A start may have gone to a bystander, or with a worker that died or stopped.
     pub fn note_disturbance(&self) {
         self.restart_clocks(|order| !order.kind.rates.is_empty());
+    }
+
+    /// A worker that was refused a start does not ask again at once, though it may be given back.
+    pub fn note_start_given_back(&self, by: &Machine) {
+        for (number, order) in &mut self.progress.lock().unstarted {
+            let is_slow = limits(&self.orders[*number]).any(|(_, spacing)| spacing > ASKS_AGAIN);
+            if is_slow && order.received_by.as_ref().is_some_and(|it| it.name != by.name) {
+                order.free_since = Instant::now().min(order.free_since + ASKS_AGAIN);
+            }
+        }
     }
 
     fn restart_clocks(&self, of: impl Fn(&Order) -> bool) {
@@ -143,6 +154,10 @@ impl World {
         let mut running = self.orders.iter().filter_map(|it| self.record(it)).filter(is_running);
         let has_killers = self.orders.iter().any(Order::kills);
         if self.is_throttling_commits() && running.any(|it| has_killers || is_a_suspect(&it)) {
+            return false;
+        }
+        // An urgent job that went down with two workers is a suspect itself.
+        if self.record(order).is_some_and(|it| it.tally.crashes > 0) {
             return false;
         }
         // It also keeps the process for up to ten seconds while it waits for a rate limit or a probe.

@@ -6,6 +6,7 @@ use super::operator;
 use super::orders::{Order, Plan, Poison};
 use super::waits::CUSTOMER;
 use super::world::{MAX_SKEW, World};
+use crate::admission::next_start;
 use crate::job::Reason;
 use crate::ledger::{Ending, Item, Record, State};
 use crate::message::{RecordId, attribute};
@@ -19,6 +20,9 @@ impl World {
         before: Option<&Item>,
         after: Option<&Item>,
     ) {
+        if after.and_then(next_start) < before.and_then(next_start) {
+            self.note_start_given_back(by);
+        }
         let read = |item: Option<&Item>| Record::read(item?).ok();
         match (self.orders.iter().find(|order| order.id() == *id), read(after)) {
             (Some(order), after) => self.check_change(by, order, read(before), &after.unwrap()),
