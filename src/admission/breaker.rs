@@ -115,9 +115,9 @@ impl Circuit {
     /// Takes the fleet's word: it is open for this much longer or, with `None`, closed.
     pub fn follow(&mut self, until_the_probe: Option<Duration>, now: Instant) {
         if self.is_open || until_the_probe.is_some() {
-            self.failed.clear();
-            if until_the_probe.is_none() {
-                self.forget_failures();
+            match until_the_probe {
+                Some(_) => self.failed.clear(),
+                None => self.forget_failures(),
             }
             (self.is_open, self.is_proven) = (until_the_probe.is_some(), false);
             self.next_look =

@@ -35,9 +35,8 @@ impl Inbox {
         if let Some(record) = self.record(&job_id(app, job, key)?).await? {
             return Ok(Some(record));
         }
-        let is_renamed = |it: &KnownJob| {
-            it.app == app && it.name_in_keys != job && it.names().any(|name| name == job)
-        };
+        let is_renamed =
+            |it: &KnownJob| it.app == app && it.name_in_keys != job && it.answers_to(job);
         match self.jobs.directory().await?.into_iter().find(is_renamed) {
             Some(known) => self.record(&job_id(app, &known.name_in_keys, key)?).await,
             None => Ok(None),

@@ -37,11 +37,11 @@ impl Inbox {
         names.dedup();
         let others = paused.iter().map(String::as_str).filter(|name| !names.contains(name));
         let switch = |name: Option<&str>| {
-            let jobs = known.iter().filter(|job| job.names().any(|it| Some(it) == name));
-            let mut its_names = jobs.flat_map(KnownJob::names).peekable();
+            let is_named = |job: &KnownJob| name.is_some_and(|name| job.answers_to(name));
+            let mut its_names =
+                known.iter().filter(|job| is_named(job)).flat_map(KnownJob::names).peekable();
             let is_known = its_names.peek().is_some();
-            let is_former =
-                !is_known && former.iter().flat_map(KnownJob::names).any(|it| Some(it) == name);
+            let is_former = !is_known && former.iter().any(is_named);
             Switch {
                 is_former,
                 name: name.unwrap_or_default().to_owned(),

@@ -120,9 +120,7 @@ impl Jobs {
         let known = KnownJob::of_apps_on(&self.directory().await?, |queue| self.serves(queue));
         let (ours, mut others): (Vec<_>, Vec<_>) =
             known.into_iter().partition(|it| self.serves(&it.queue));
-        others.retain(|other| {
-            !ours.iter().any(|it| it.app == other.app && it.name_in_keys == other.name_in_keys)
-        });
+        others.retain(|other| !ours.iter().any(|it| it.shares_records_with(other)));
         KnownJob::dedup(&mut others);
         Ok(others)
     }
@@ -140,16 +138,11 @@ impl Jobs {
         Ok(KnownJob::all_in(self.read(&KnownJob::directory()).await?.as_ref()))
     }
 
-    /// The job that an operator calls `name`, under each name that it has had.
+    /// See [`KnownJob::namesakes`]. It reads nothing if no job is named.
     #[cfg(feature = "web")]
     pub(crate) async fn namesakes(&self, name: Option<&str>) -> Result<Vec<KnownJob>> {
         let Some(name) = name else { return Ok(Vec::new()) };
-        let known = self.directory().await?;
-        let called = KnownJob::called(&known, name);
-        let is_kin = |job: &&KnownJob| {
-            called.iter().any(|it| it.app == job.app && it.name_in_keys == job.name_in_keys)
-        };
-        Ok(known.iter().filter(is_kin).cloned().collect())
+        Ok(KnownJob::namesakes(&self.directory().await?, name))
     }
 
     pub(crate) async fn read(&self, id: &RecordId) -> Result<Option<Item>> {

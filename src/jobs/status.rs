@@ -205,7 +205,7 @@ impl JobStatus {
                 State::Waiting if why == Some(WaitsFor::Retry) => Phase::Retrying,
                 State::Waiting => Phase::Waiting,
                 State::Done => Phase::Done,
-                State::Discarded if reason == Some(Reason::Cancelled) => Phase::Cancelled,
+                State::Discarded if record.is_cancelled() => Phase::Cancelled,
                 State::Discarded => Phase::Discarded,
                 State::Dead => Phase::Dead,
             },

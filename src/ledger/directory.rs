@@ -91,9 +91,7 @@ impl KnownJob {
         known.sort_by_key(|it| {
             (it.app.clone(), it.name_in_keys.clone(), !it.is_current(), it.job == it.name_in_keys)
         });
-        known.dedup_by(|one, other| {
-            (&one.app, &one.name_in_keys) == (&other.app, &other.name_in_keys)
-        });
+        known.dedup_by(|one, other| one.shares_records_with(other));
     }
 
     /// Every name that it answers to.
@@ -109,6 +107,21 @@ impl KnownJob {
     pub fn called<'a>(known: &'a [Self], name: &str) -> Vec<&'a Self> {
         let is_own_name = known.iter().any(|it| it.job == name);
         known.iter().filter(|it| it.job == name || (!is_own_name && it.answers_to(name))).collect()
+    }
+
+    /// The job that an operator calls `name`, under each name that it has had.
+    #[cfg(feature = "web")]
+    pub fn namesakes(known: &[Self], name: &str) -> Vec<Self> {
+        let called = Self::called(known, name);
+        known
+            .iter()
+            .filter(|job| called.iter().any(|it| it.shares_records_with(job)))
+            .cloned()
+            .collect()
+    }
+
+    pub fn shares_records_with(&self, other: &Self) -> bool {
+        self.app == other.app && self.name_in_keys == other.name_in_keys
     }
 
     /// `jobs` are all that a worker has on their queues.

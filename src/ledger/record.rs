@@ -395,6 +395,10 @@ impl Record {
         self.hash.is_some() || self.tally.starts > 0
     }
 
+    pub fn is_cancelled(&self) -> bool {
+        self.ending.as_ref().is_some_and(|ending| ending.reason == Reason::Cancelled)
+    }
+
     pub fn marker(&self) -> Option<Marker> {
         Some(self.ending.as_ref()?.marker(&self.id, self.tally.attempts()))
     }

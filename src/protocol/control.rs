@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use crate::base::{Error, Result, Timestamp};
-use crate::job::Reason;
 use crate::ledger::record::{
     CANCEL, COPY_DUE, LEASE_END, REOPEN, SIGNAL, STATE, STEP_DONE, TOKEN, UNFINISHED_TTL,
 };
@@ -158,7 +157,6 @@ impl Request<'_> {
         let Some(record) = found.filter(|record| record.expires > self.now) else {
             return Ok((Some(end(self.create(found, State::Discarded), ending)), unstarted));
         };
-        let reason = record.ending.as_ref().map(|ending| ending.reason);
         let stop = || self.update(record).set(STATE, State::Discarded).set(TOKEN, self.token);
         Ok(match record.state {
             // The replay names the old death, so a new one turns it away.
@@ -173,7 +171,7 @@ impl Request<'_> {
             State::Discarded if record.token == self.token && !record.has_started() => {
                 (None, unstarted)
             }
-            State::Discarded if reason == Some(Reason::Cancelled) => (None, Cancelled::Stopped),
+            State::Discarded if record.is_cancelled() => (None, Cancelled::Stopped),
             State::Done | State::Discarded | State::Dead => (None, Cancelled::TooLate),
             // No worker may ever come to it. One in doubt must die, and that takes its message.
             State::Running
@@ -224,9 +222,7 @@ impl Request<'_> {
             _ if record.is_replayed => refuse("it has been retried, and should be in its queue"),
             (State::Running, _) => refuse("it is running"),
             (State::Done, _) => refuse("it is done"),
-            _ if record.ending.as_ref().is_some_and(|it| it.reason == Reason::Cancelled) => {
-                refuse("it has been cancelled")
-            }
+            _ if record.is_cancelled() => refuse("it has been cancelled"),
             (State::Dead | State::Discarded, _) => refuse("it has ended; retry it from the inbox"),
             (State::Waiting, _) if record.not_before <= self.now => Ok((None, ())),
             (State::Waiting, None) => refuse(

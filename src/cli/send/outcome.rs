@@ -117,7 +117,7 @@ impl Awaited {
             it.queue == self.queue && it.rules.is_some_and(|it| it.takes_the_unnamed)
         };
         match &self.job {
-            Some(name) => known.retain(|it| it.names().any(|known| known == name)),
+            Some(name) => known.retain(|it| it.answers_to(name)),
             None if known.iter().any(is_default) => {
                 known.retain(|it| is_default(it) || !it.is_current())
             }

@@ -13,7 +13,7 @@ use crate::cli::inbox::terminal::{say, say_json, stop_on_interrupt};
 use crate::dead::words::{failures, indented, moment, peculiarity};
 use crate::dead::{DeadJob, Inbox};
 use crate::jobs::{JobStatus, Jobs, Phase, WaitsFor};
-use crate::ledger::Record;
+use crate::ledger::{KnownJob, Record};
 use crate::message::RecordId;
 
 #[derive(Serialize)]
@@ -90,7 +90,7 @@ async fn search_inbox(
         dead = desk.watch(desk.inbox.find(&named.key)).await?;
     }
     let known = jobs.directory().await?;
-    let namesakes = jobs.namesakes(named.job.as_deref()).await?;
+    let namesakes = named.job.as_ref().map_or(Vec::new(), |job| KnownJob::namesakes(&known, job));
     for entry in dead {
         let id = RecordId(entry.id().to_owned());
         match id.job_parts() {
