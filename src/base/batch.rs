@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{Runtime, unless};
 
 /// Between calls that jobs are waiting on. More would leave slots idle, and less would make more calls.
-pub(crate) const SPACING: Duration = Duration::from_micros(1500);
+pub(crate) const SPACING: Duration = Duration::from_millis(1);
 /// Enough for the jobs that one reply set going to come back from their handlers' thread together.
 const YIELDS: usize = 3;
 /// Each call takes a connection, and Lambda has 1,024 file descriptors for up to 10,000 messages.
