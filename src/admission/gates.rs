@@ -93,8 +93,8 @@ impl Gates {
         let (gate, wait) = (&self.jobs[ask.job], |obstacle| Err(NotYet::Wait(obstacle, None)));
         let is_behind = |obstacle: Obstacle| self.lines.has_one_ahead(ask.rank, &obstacle);
         let open_breaker = gate.circuit.as_ref().filter(|circuit| !circuit.admits(now.0));
-        let is_full = |Permits { name, count }: &&Permits| {
-            self.permits.get(name) >= Some(count) || is_behind(Obstacle::Lock(name.clone()))
+        let is_full = |permits: &&Permits| {
+            self.is_full(permits) || is_behind(Obstacle::Lock(permits.name.clone()))
         };
         if !ask.has_time {
             wait(Obstacle::NoTime)
@@ -115,6 +115,10 @@ impl Gates {
         } else {
             self.decide_rates(ask, micros(now.1))
         }
+    }
+
+    pub fn is_full(&self, Permits { name, count }: &Permits) -> bool {
+        self.permits.get(name) >= Some(count)
     }
 
     /// Of several limits the longest wait comes first, so that no start is reserved only to lapse.

@@ -143,6 +143,12 @@ impl Admission {
         self.gates.lock().lines.length(obstacle) > 0
     }
 
+    /// Whether one of these permits is free of this process's jobs, and none of them is waiting for it.
+    pub fn is_unwanted(&self, permits: &Permits) -> bool {
+        !self.gates.lock().is_full(permits)
+            && !self.has_a_waiter_at(&Obstacle::Lock(permits.name.clone()))
+    }
+
     fn now(&self) -> Now {
         Now(Instant::now(), self.services.runtime.now())
     }

@@ -18,8 +18,8 @@ const SEATED_WAIT: Duration = Duration::from_secs(60);
 const MOMENT: Duration = Duration::from_secs(1);
 /// For a job that others wait on: one that is claimed already, or that has the process to itself.
 const URGENT_WAIT: Duration = Duration::from_secs(10);
-/// A job that has changed lines this often is losing each thing while it waits for the other. From
-/// then on it keeps its places through short waits.
+/// A job that has left the front of a line this often is losing each thing while it waits for the
+/// other. From then on it keeps its places through short waits.
 const MOVES_BEFORE_STARVING: u32 = 4;
 /// Its patience depends on its line and its obstacle on its patience, which could go round for ever.
 const MOST_MOVES_AT_ONCE: u32 = 8;
@@ -37,6 +37,8 @@ pub(super) struct Waiter<'a, 'b> {
     lines: Vec<Obstacle>,
     moved_at: Instant,
     moves: u32,
+    /// In its obstacle's line, at its last look.
+    is_first: bool,
     has_reserved: bool,
 }
 
@@ -54,6 +56,7 @@ impl<'a, 'b> Waiter<'a, 'b> {
             lines: Vec::new(),
             moved_at: Instant::now(),
             moves: 0,
+            is_first: true,
             has_reserved: false,
         }
     }
@@ -89,8 +92,9 @@ impl<'a, 'b> Waiter<'a, 'b> {
                 _ => matches!(obstacle, Obstacle::Lock(_)),
             };
             let has_moved = self.stand_at(&obstacle);
+            self.is_first = !self.is_behind(&obstacle);
             // Behind another at a rate limit, its turn may be any way off.
-            let ends_soon = is_short && (pause.is_some() || matches!(obstacle, Obstacle::Lock(_)));
+            let ends_soon = is_short && (self.is_first || matches!(obstacle, Obstacle::Lock(_)));
             if reserves.is_none() && !(ends_soon && self.moves >= MOVES_BEFORE_STARVING) {
                 self.leave_lines(1);
             }
@@ -129,15 +133,18 @@ impl<'a, 'b> Waiter<'a, 'b> {
         }
     }
 
+    fn is_behind(&self, line: &Obstacle) -> bool {
+        self.admission.gates.lock().lines.has_one_ahead(self.rank, line)
+    }
+
     fn patience(&self) -> Duration {
-        let is_behind = |line| self.admission.gates.lock().lines.has_one_ahead(self.rank, line);
         let give_up_at = match self.lines.last() {
             _ if self.is_urgent => self.began + URGENT_WAIT,
             Some(Obstacle::Lock(_)) if self.seat_at_lock.is_none() => self.began,
             Some(Obstacle::Lock(_)) => (self.moved_at + MOMENT).min(self.began + SEATED_WAIT),
             _ if self.is_seated() => self.began + SEATED_WAIT,
             // With no seat, only the front of a line may wait: it is the one that moves the line on.
-            Some(line) if self.seat_at_lock.is_none() && is_behind(line) => self.began,
+            Some(line) if self.seat_at_lock.is_none() && self.is_behind(line) => self.began,
             _ => (self.moved_at + MOMENT).min(self.began + MOMENT * 2),
         };
         let last_moment = self.candidate.last_moment(!self.rank.is_unclaimed);
@@ -154,7 +161,8 @@ impl<'a, 'b> Waiter<'a, 'b> {
         self.admission.gates.lock().lines.join(obstacle.clone(), self.rank, self.wake.clone());
         self.lines.retain(|line| line != obstacle);
         self.lines.push(obstacle.clone());
-        (self.moved_at, self.moves, self.seat_at_lock) = (Instant::now(), self.moves + 1, None);
+        (self.moved_at, self.moves, self.seat_at_lock) =
+            (Instant::now(), self.moves + u32::from(self.is_first), None);
         if self.is_by_key(obstacle) {
             self.seat_at_lock = self.candidate.seats_at_locks.try_acquire().ok();
         }

@@ -1,20 +1,25 @@
 //! The driver's steps at the lines in which messages are parked, behind a limit.
 
+use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::backlog::Contender;
 use super::permits::Permit;
 use super::task::Task;
 use super::{Executor, InFlight, Source};
-use crate::admission::{Candidate, Obstacle};
+use crate::admission::{Candidate, Obstacle, Pass, Presence};
+use crate::app::Permits;
+use crate::base::unless;
 use crate::ledger::{Line, WaitsFor};
 use crate::message::RecordId;
 use crate::protocol::fate::{Fate, Wait, Why};
 
 /// From a producer's own time on a message to SQS's.
 const SENDING_TAKES: Duration = Duration::from_millis(250);
+/// Longer than it takes to reserve a start that is free.
+const TURN_IS_MISSED: Duration = Duration::from_millis(250);
 
 impl Executor {
     /// The job's presence at those of its rate limits that have lines.
@@ -27,15 +32,41 @@ impl Executor {
         })
     }
 
-    /// Earns the next in each permit's line its release. Where several queues have one, they take turns.
+    /// Earns the next in each permit's line its release.
     pub(super) fn pass_on(&self, permits: &[Permit]) {
         for Permit { limit, number, of, .. } in permits {
-            let mut lines = Vec::from_iter(self.backlogs.lock().iter().cloned());
-            lines.retain(|backlogs| backlogs.has_a_line(limit));
-            if let Some(backlogs) = lines.get(self.runtime().below(lines.len() as u32) as usize) {
-                let is_awaited = self.admission.has_a_waiter_at(&Obstacle::Lock(of.name.clone()));
-                backlogs.pass_on(limit, *number, of.count, is_awaited);
+            self.pass_on_lane(limit, *number, of);
+        }
+    }
+
+    /// Where several queues have a line, they take turns.
+    fn pass_on_lane(&self, limit: &RecordId, lane: u32, of: &Permits) {
+        let mut lines = Vec::from_iter(self.backlogs.lock().iter().cloned());
+        lines.retain(|backlogs| backlogs.has_a_line(limit));
+        if let Some(backlogs) = lines.get(self.runtime().below(lines.len() as u32) as usize) {
+            let is_awaited = self.admission.has_a_waiter_at(&Obstacle::Lock(of.name.clone()));
+            backlogs.pass_on(limit, lane, of.count, is_awaited);
+        }
+    }
+
+    /// Admits a job that needs permits. If something else holds it back, the next in their lines is
+    /// released, or those would move at that other limit's pace with their permits idle.
+    pub(super) async fn admit_or_pass_on<'a>(
+        &'a self,
+        task: &Task,
+        candidate: &Candidate<'a>,
+        alone: Option<Presence<'a>>,
+    ) -> Result<Pass<'a>, Obstacle> {
+        let mut admitted = pin!(self.admission.admit(candidate, alone));
+        let answer = unless(sleep(TURN_IS_MISSED), &mut admitted).await;
+        if matches!(answer, None | Some(Err(Obstacle::Rate(_) | Obstacle::Concurrency(_)))) {
+            for of in candidate.permits.iter().filter(|of| self.admission.is_unwanted(of)) {
+                self.pass_on_lane(&self.claims.lock_id(&of.name), task.id.lane(of.count), of);
             }
+        }
+        match answer {
+            Some(answer) => answer,
+            None => admitted.await,
         }
     }
 

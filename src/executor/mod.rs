@@ -272,7 +272,11 @@ impl Executor {
     ) -> Turn<'a> {
         let (window, mut alone) = (candidate.window, None);
         loop {
-            let pass = match self.admission.admit(candidate, alone.take()).await {
+            let admitted = match candidate.permits {
+                [] => self.admission.admit(candidate, alone.take()).await,
+                _ => Box::pin(self.admit_or_pass_on(task, candidate, alone.take())).await,
+            };
+            let pass = match admitted {
                 Ok(pass) => pass,
                 Err(obstacle) => return self.found_no_room(source, obstacle),
             };

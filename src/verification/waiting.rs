@@ -159,6 +159,36 @@ async fn a_busy_lock_stays_busy_across_workers() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
+    let brief = SECOND / 10;
+    for (spacing, is_by_key, takes, workers) in [
+        (SECOND / 2, false, brief / 2, 1),
+        (SECOND, false, brief, 1),
+        (SECOND * 2, false, brief, 2),
+        (SECOND * 2, true, brief, 1),
+        (SECOND * 5, false, brief, 1),
+        (SECOND * 8, false, SECOND * 3, 1),
+    ] {
+        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
+        let paced = |limit| match is_by_key {
+            true => locked("paced", takes).rate_limit_by(|_| "acme".to_owned(), limit),
+            false => locked("paced", takes).rate_limit(limit),
+        };
+        let rig =
+            Rig::new(|| app().job(paced(RateLimit::per(1, spacing))).job(locked("plain", brief)));
+        rig.enqueue("paced", 300).await;
+
+        let at_full_pace = || rig.started("paced", 300, spacing * 315);
+        let send_plain = async {
+            sleep(SECOND * 5).await;
+            rig.enqueue("plain", 20).await;
+            rig.started("plain", 20, MINUTE).await;
+        };
+        tokio::join!(join_all((0..workers).map(|_| rig.work_until(at_full_pace()))), send_plain);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_line_keeps_pace_with_a_quick_limit() {
     for (workers, rate) in [(3, 30), (2, 5)] {
         let count = rate as usize * 20;
