@@ -76,7 +76,11 @@ impl<E: Into<BoxError> + 'static> From<E> for JobError {
             }
         };
         let mut error = Self(Box::new(Failure { cause, class: None, backtrace }));
-        let class = error.layers().find_map(Self::class).cloned();
+        let as_context = match &error.0.cause {
+            Cause::Anyhow(error) => error.downcast_ref::<Self>(),
+            Cause::Boxed(_) => None,
+        };
+        let class = as_context.into_iter().chain(error.layers()).find_map(Self::class).cloned();
         error.0.class = class;
         error
     }
