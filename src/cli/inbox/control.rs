@@ -212,7 +212,13 @@ pub(super) async fn pause(args: Pause, pauses: bool, aws: &Aws) -> anyhow::Resul
         let down = Vec::from_iter(down.into_iter().map(|hold| hold.name));
         say(format!("Paused on {queue}: {}.", what_is_paused(&switches, &down)))?;
         let named = switches.into_iter().filter(|it| Some(&it.name) == args.job.as_ref());
-        doubts.extend(named.map(|it| it.doubt));
+        for Switch { name, paused_as, doubt, .. } in named {
+            if let Some(other) = paused_as.filter(|_| !pauses) {
+                let (name, other) = (printable(&name), printable(&other));
+                eprintln!("warning: `{name}` is still paused as `{other}`; resume that name too");
+            }
+            doubts.push(doubt);
+        }
     }
     // A job need only be on one of the queues.
     if let Some([doubt, ..]) = doubts.into_iter().collect::<Option<Vec<_>>>().as_deref() {

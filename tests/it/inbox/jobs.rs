@@ -229,6 +229,11 @@ async fn a_queued_job_is_not_found_but_can_be_cancelled_by_its_key() {
     );
     assert!(shop.refusal("jobs list --state running --queue absent").await.contains("absent"));
 
+    for change in ["cancel a --yes", "signal a paid"] {
+        let slip = shop.refusal(&format!("jobs {change} --app payment --job charge")).await;
+        assert!(slip.contains("is in app `payments`"), "{slip}");
+    }
+
     assert_eq!(shop.outcome("jobs cancel a --yes").await, "forestalled");
     shop.cli("resume").succeed().await;
     let _worker = shop.worker().await;
@@ -323,6 +328,11 @@ async fn a_renamed_job_answers_to_each_of_its_names() {
             assert_eq!(shop.outcome(&cancel).await, "stopped");
         }
         shop.listed("scheduled", 0).await;
+
+        shop.cli("pause --job post").succeed().await;
+        let resumed = shop.cli("resume --job ship").succeed().await;
+        assert!(resumed.stderr.contains("still paused as `post`"), "{resumed:?}");
+        assert!(!shop.cli("resume --job post").succeed().await.stderr.contains("warning"));
     };
     tokio::select! {
         ended = worker.run_until(std::future::pending()) => panic!("the worker ended: {ended:?}"),

@@ -102,6 +102,23 @@ impl Named {
         )
     }
 
+    /// A change under a misspelt app would seem to work, and leave the real job as it was.
+    async fn refuse_a_slip_in(&self, app: &str, jobs: &Jobs) -> anyhow::Result<()> {
+        let known = jobs.directory().await?;
+        let is_meant = |it: &&KnownJob| {
+            jobs.serves(&it.queue) && self.job.as_ref().is_some_and(|job| it.answers_to(job))
+        };
+        match known.iter().find(is_meant) {
+            Some(meant) if known.iter().all(|it| it.app != app) => bail!(
+                "nothing was changed: no worker of app `{}` has started, and this queue's job `{}` is in app `{}`",
+                one_line(app, 128),
+                meant.job,
+                meant.app
+            ),
+            _ => Ok(()),
+        }
+    }
+
     /// The only candidate, or the only one that `is_meant`, or the only one that is known to be alive.
     pub(super) async fn pick(
         &self,
@@ -109,6 +126,9 @@ impl Named {
         is_meant: impl Fn(&JobStatus) -> bool,
     ) -> anyhow::Result<Candidate> {
         let mut candidates = self.candidates(jobs, self.job.is_some()).await?;
+        if let ([Candidate { status: None, .. }], Some(app)) = (&candidates[..], &self.app) {
+            self.refuse_a_slip_in(app, jobs).await?;
+        }
         let tests: [&dyn Fn(&Candidate) -> bool; 2] =
             [&|it| it.status.as_ref().is_some_and(&is_meant), &Candidate::is_live];
         if let Some(test) = tests.into_iter().find(|test| candidates.iter().any(test)) {
