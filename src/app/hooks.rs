@@ -46,7 +46,9 @@ impl std::fmt::Debug for Ended {
         fields
             .field("job", &self.job)
             .field("key", &self.key)
+            .field("queue", &self.queue)
             .field("reason", &self.reason)
+            .field("attempts", &self.attempts)
             .finish_non_exhaustive()
     }
 }

@@ -70,6 +70,7 @@ impl JobHandle {
                     let result = serde_json::from_str(result.as_deref().unwrap_or("null"));
                     let unreadable = |error| {
                         Error::invalid(format!("the job's result does not decode: {error}"))
+                            .caused_by(error)
                     };
                     return result.map(Some).map_err(unreadable);
                 }
