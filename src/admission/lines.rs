@@ -1,5 +1,5 @@
-//! Who is waiting at each obstacle. Jobs go by when they came to this worker, so one that moves from
-//! line to line loses nothing by it.
+//! Who is waiting at each obstacle. Jobs go by when they became due, so one that moves from line to
+//! line, or steps aside and comes back, loses nothing by it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,16 +7,19 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 
 use super::Obstacle;
+use crate::base::Timestamp;
 
-/// The lowest goes first: jobs that are claimed already, then by order of arrival.
+/// The lowest goes first: jobs that are claimed already, then the longest due, then by order of arrival.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub is_unclaimed: bool,
+    pub due_at_millis: i64,
     pub arrival: u64,
 }
 
 impl Rank {
-    pub const NEWCOMER: Self = Self { is_unclaimed: true, arrival: u64::MAX };
+    pub const NEWCOMER: Self =
+        Self { is_unclaimed: true, due_at_millis: i64::MAX, arrival: u64::MAX };
 }
 
 #[derive(Default)]
@@ -26,9 +29,9 @@ pub(super) struct Lines {
 }
 
 impl Lines {
-    pub fn next_rank(&mut self, is_claimed: bool) -> Rank {
+    pub fn next_rank(&mut self, is_claimed: bool, due_at: Timestamp) -> Rank {
         self.arrivals += 1;
-        Rank { is_unclaimed: !is_claimed, arrival: self.arrivals }
+        Rank { is_unclaimed: !is_claimed, due_at_millis: due_at.millis(), arrival: self.arrivals }
     }
 
     pub fn length(&self, at: &Obstacle) -> usize {

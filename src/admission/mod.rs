@@ -54,7 +54,10 @@ pub(crate) struct Candidate<'a> {
     /// Its position in the registry.
     pub job: usize,
     pub spec: &'a Spec,
+    pub due_at: Timestamp,
     pub permits: &'a [Permits],
+    /// Is told if something else will keep the job from its permits for some time.
+    pub forgoes_permits: &'a (dyn Fn() + Sync),
     /// The positions of the rate limits for its keys.
     pub keyed: &'a [usize],
     pub pauses: &'a Mutex<Pauses>,
@@ -75,6 +78,8 @@ pub(crate) struct Pass<'a> {
     /// What it moved a shared breaker's next probe to, until the job's outcome is known.
     next_probe: Option<Timestamp>,
     at: Instant,
+    /// Whether its permits stood idle while it waited to be the next to start.
+    pub has_idled: bool,
 }
 
 impl Candidate<'_> {
@@ -143,10 +148,9 @@ impl Admission {
         self.gates.lock().lines.length(obstacle) > 0
     }
 
-    /// Whether one of these permits is free of this process's jobs, and none of them is waiting for it.
-    pub fn is_unwanted(&self, permits: &Permits) -> bool {
-        !self.gates.lock().is_full(permits)
-            && !self.has_a_waiter_at(&Obstacle::Lock(permits.name.clone()))
+    /// Whether jobs here have all of these permits.
+    pub fn is_full(&self, permits: &Permits) -> bool {
+        self.gates.lock().is_full(permits)
     }
 
     fn now(&self) -> Now {
@@ -186,6 +190,7 @@ impl Admission {
             taken,
             next_probe: None,
             at: now.0,
+            has_idled: false,
         })
     }
 

@@ -21,6 +21,8 @@ const URGENT_WAIT: Duration = Duration::from_secs(10);
 /// A job that has left the front of a line this often is losing each thing while it waits for the
 /// other. From then on it keeps its places through short waits.
 const MOVES_BEFORE_STARVING: u32 = 4;
+/// Longer than it takes to reserve a start that is free.
+const IDLING: Duration = Duration::from_millis(100);
 /// Its patience depends on its line and its obstacle on its patience, which could go round for ever.
 const MOST_MOVES_AT_ONCE: u32 = 8;
 
@@ -47,7 +49,7 @@ impl<'a, 'b> Waiter<'a, 'b> {
         Self {
             admission,
             candidate,
-            rank: admission.gates.lock().lines.next_rank(is_claimed),
+            rank: admission.gates.lock().lines.next_rank(is_claimed, candidate.due_at),
             is_urgent: is_claimed,
             began: Instant::now(),
             wake: Arc::default(),
@@ -65,7 +67,7 @@ impl<'a, 'b> Waiter<'a, 'b> {
     pub async fn wait(mut self, mut alone: Option<Presence<'a>>) -> Result<Pass<'a>, Obstacle> {
         let (admission, candidate) = (self.admission, self.candidate);
         self.is_urgent |= alone.is_some();
-        let mut moves_at_once = 0;
+        let (mut moves_at_once, mut has_forgone) = (0, !self.rank.is_unclaimed);
         loop {
             let asked = admission.try_admit(
                 candidate,
@@ -75,7 +77,12 @@ impl<'a, 'b> Waiter<'a, 'b> {
                 self.patience(),
             );
             let (obstacle, pause, reserves) = match asked {
-                Ok(pass) => return Ok(pass),
+                Ok(mut pass) => {
+                    let was_at_a_rate = matches!(self.lines.last(), Some(Obstacle::Rate(_)));
+                    pass.has_idled =
+                        was_at_a_rate && !has_forgone && self.moved_at.elapsed() >= IDLING;
+                    return Ok(pass);
+                }
                 Err(NotYet::Reserve(limit)) => (Obstacle::Rate(limit), None, Some(limit)),
                 Err(NotYet::Wait(obstacle, pause)) => (obstacle, pause, None),
             };
@@ -95,6 +102,10 @@ impl<'a, 'b> Waiter<'a, 'b> {
             self.is_first = !self.is_behind(&obstacle);
             // Behind another at a rate limit, its turn may be any way off.
             let ends_soon = is_short && (self.is_first || matches!(obstacle, Obstacle::Lock(_)));
+            // One that is about to start does not, or it might never find both free together.
+            if !ends_soon && !std::mem::replace(&mut has_forgone, true) {
+                (candidate.forgoes_permits)();
+            }
             if reserves.is_none() && !(ends_soon && self.moves >= MOVES_BEFORE_STARVING) {
                 self.leave_lines(1);
             }

@@ -1,25 +1,21 @@
 //! The driver's steps at the lines in which messages are parked, behind a limit.
 
-use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::backlog::Contender;
 use super::permits::Permit;
 use super::task::Task;
 use super::{Executor, InFlight, Source};
-use crate::admission::{Candidate, Obstacle, Pass, Presence};
+use crate::admission::{Candidate, Obstacle};
 use crate::app::Permits;
-use crate::base::unless;
 use crate::ledger::{Line, WaitsFor};
 use crate::message::RecordId;
 use crate::protocol::fate::{Fate, Wait, Why};
 
 /// From a producer's own time on a message to SQS's.
 const SENDING_TAKES: Duration = Duration::from_millis(250);
-/// Longer than it takes to reserve a start that is free.
-const TURN_IS_MISSED: Duration = Duration::from_millis(250);
 
 impl Executor {
     /// The job's presence at those of its rate limits that have lines.
@@ -49,24 +45,11 @@ impl Executor {
         }
     }
 
-    /// Admits a job that needs permits. If something else holds it back, the next in their lines is
-    /// released, or those would move at that other limit's pace with their permits idle.
-    pub(super) async fn admit_or_pass_on<'a>(
-        &'a self,
-        task: &Task,
-        candidate: &Candidate<'a>,
-        alone: Option<Presence<'a>>,
-    ) -> Result<Pass<'a>, Obstacle> {
-        let mut admitted = pin!(self.admission.admit(candidate, alone));
-        let answer = unless(sleep(TURN_IS_MISSED), &mut admitted).await;
-        if matches!(answer, None | Some(Err(Obstacle::Rate(_) | Obstacle::Concurrency(_)))) {
-            for of in candidate.permits.iter().filter(|of| self.admission.is_unwanted(of)) {
-                self.pass_on_lane(&self.claims.lock_id(&of.name), task.id.lane(of.count), of);
-            }
-        }
-        match answer {
-            Some(answer) => answer,
-            None => admitted.await,
+    /// For a job that something else holds back. Otherwise its permits' lines would move at that other
+    /// limit's pace, with the permits idle.
+    pub(super) fn pass_on_unused(&self, job: &RecordId, permits: &[Permits]) {
+        for of in permits.iter().filter(|of| !self.admission.is_full(of)) {
+            self.pass_on_lane(&self.claims.lock_id(&of.name), job.lane(of.count), of);
         }
     }
 

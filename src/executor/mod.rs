@@ -197,10 +197,13 @@ impl Executor {
         let needs_a_slot = task.spec.chunking.is_none() || source.chunks.is_none();
         let mut slot = if needs_a_slot { source.take_slot(window).await } else { None };
         let keyed = self.admission.rates_by_key(task.spec.name_in_keys(), job.needs.rates);
+        let forgoes_permits = || self.pass_on_unused(&task.id, &job.needs.permits);
         let candidate = Candidate {
             job: job.position,
             spec: &task.spec,
+            due_at: task.arrival.waiting_since,
             permits: &job.needs.permits,
+            forgoes_permits: &forgoes_permits,
             keyed: &keyed.positions,
             pauses: &source.pauses,
             seats: &source.seats[job.position],
@@ -272,11 +275,7 @@ impl Executor {
     ) -> Turn<'a> {
         let (window, mut alone) = (candidate.window, None);
         loop {
-            let admitted = match candidate.permits {
-                [] => self.admission.admit(candidate, alone.take()).await,
-                _ => Box::pin(self.admit_or_pass_on(task, candidate, alone.take())).await,
-            };
-            let pass = match admitted {
+            let pass = match self.admission.admit(candidate, alone.take()).await {
                 Ok(pass) => pass,
                 Err(obstacle) => return self.found_no_room(source, obstacle),
             };
@@ -339,6 +338,9 @@ impl Executor {
         if !permits.is_empty() {
             // The next in line takes longer to come than they take to give back.
             self.pass_on(&permits);
+            if pass.has_idled {
+                self.pass_on(&permits);
+            }
             Box::pin(self.claims.give_back(permits)).await;
         }
         pass.leave().await;
