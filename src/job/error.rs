@@ -76,11 +76,8 @@ impl<E: Into<BoxError> + 'static> From<E> for JobError {
             }
         };
         let mut error = Self(Box::new(Failure { cause, class: None, backtrace }));
-        let as_context = match &error.0.cause {
-            Cause::Anyhow(error) => error.downcast_ref::<Self>(),
-            Cause::Boxed(_) => None,
-        };
-        let class = as_context.into_iter().chain(error.layers()).find_map(Self::class).cloned();
+        let class =
+            error.context().into_iter().chain(error.layers()).find_map(Self::class).cloned();
         error.0.class = class;
         error
     }
@@ -142,13 +139,22 @@ impl JobError {
             Cause::Anyhow(error) => error.downcast_ref(),
             Cause::Boxed(_) => None,
         });
-        in_anyhow.or_else(|| {
+        let in_context = || self.layers().find_map(|layer| layer.context()?.find());
+        in_anyhow.or_else(in_context).or_else(|| {
             self.links().find_map(|link| {
                 link.downcast_ref::<E>()
                     .or_else(|| link.downcast_ref::<Box<E>>().map(|boxed| &**boxed))
                     .or_else(|| link.downcast_ref::<Arc<E>>().map(|shared| &**shared))
             })
         })
+    }
+
+    /// The outermost one that was given to `anyhow` as context, which its chain of sources hides.
+    fn context(&self) -> Option<&Self> {
+        match &self.0.cause {
+            Cause::Anyhow(error) => error.downcast_ref(),
+            Cause::Boxed(_) => None,
+        }
     }
 
     fn top(&self) -> &(dyn Error + 'static) {

@@ -11,12 +11,13 @@ use super::*;
 #[tokio::test(start_paused = true)]
 async fn an_error_is_classified_as_it_would_be_without_anyhow() {
     type Helper = fn() -> anyhow::Result<()>;
-    let cases: [(Helper, _, _); 7] = [
+    let cases: [(Helper, _, _); 8] = [
         (|| Ok(()), JobState::Done, 1),
         (|| bail!("down"), JobState::Dead, 5),
         (|| Ok("x".parse::<u8>().map(drop)?), JobState::Discarded, 1),
         (|| bail!(JobError::permanent("declined")), JobState::Discarded, 1),
         (|| Ok(Err(JobError::dead("fraud"))?), JobState::Dead, 1),
+        (|| None.context(JobError::from("x".parse::<u8>().unwrap_err())), JobState::Discarded, 1),
         (|| None.context(JobError::permanent("no such order")), JobState::Discarded, 1),
         (|| "x".parse::<u8>().map(drop).context(JobError::dead("fraud")), JobState::Dead, 1),
     ];
