@@ -1,37 +1,54 @@
-//! Who is waiting at each obstacle. Jobs go by when they became due, so one that moves from line to
-//! line, or steps aside and comes back, loses nothing by it.
+//! Who is waiting at each obstacle. Jobs go by when they came to this worker, so one that moves from
+//! line to line loses nothing by it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokio::sync::Notify;
 
 use super::Obstacle;
-use crate::base::Timestamp;
+use crate::message::RecordId;
 
-/// The lowest goes first: jobs that are claimed already, then the longest due, then by order of arrival.
+/// The most jobs that can come back and pass a newcomer.
+const MOST_KEPT_PLACES: usize = 32;
+
+/// The lowest goes first: jobs that are claimed already, then by order of arrival.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rank {
     pub is_unclaimed: bool,
-    pub due_at_millis: i64,
+    pub first_arrival: u64,
     pub arrival: u64,
 }
 
 impl Rank {
     pub const NEWCOMER: Self =
-        Self { is_unclaimed: true, due_at_millis: i64::MAX, arrival: u64::MAX };
+        Self { is_unclaimed: true, first_arrival: u64::MAX, arrival: u64::MAX };
 }
 
 #[derive(Default)]
 pub(super) struct Lines {
     lines: BTreeMap<Obstacle, BTreeMap<Rank, Arc<Notify>>>,
     arrivals: u64,
+    kept_places: VecDeque<(RecordId, u64)>,
 }
 
 impl Lines {
-    pub fn next_rank(&mut self, is_claimed: bool, due_at: Timestamp) -> Rank {
+    pub fn next_rank(&mut self, is_claimed: bool, job: &RecordId) -> Rank {
         self.arrivals += 1;
-        Rank { is_unclaimed: !is_claimed, due_at_millis: due_at.millis(), arrival: self.arrivals }
+        let kept = self.kept_places.iter().find(|(id, _)| id == job);
+        let first_arrival = kept.map_or(self.arrivals, |(_, arrival)| *arrival);
+        Rank { is_unclaimed: !is_claimed, first_arrival, arrival: self.arrivals }
+    }
+
+    /// The job will have this place if it leaves and comes back.
+    pub fn keep_place(&mut self, job: &RecordId, rank: Rank) {
+        self.forget_place(job);
+        self.kept_places.truncate(MOST_KEPT_PLACES - 1);
+        self.kept_places.push_front((job.clone(), rank.first_arrival));
+    }
+
+    pub fn forget_place(&mut self, job: &RecordId) {
+        self.kept_places.retain(|(id, _)| id != job);
     }
 
     pub fn length(&self, at: &Obstacle) -> usize {

@@ -54,9 +54,9 @@ pub(crate) struct Candidate<'a> {
     /// Its position in the registry.
     pub job: usize,
     pub spec: &'a Spec,
-    pub due_at: Timestamp,
+    pub id: &'a RecordId,
     pub permits: &'a [Permits],
-    /// Is told if something else will keep the job from its permits for some time.
+    /// Is told if a rate limit will keep the job from its permits for some time.
     pub forgoes_permits: &'a (dyn Fn() + Sync),
     /// The positions of the rate limits for its keys.
     pub keyed: &'a [usize],
@@ -151,6 +151,11 @@ impl Admission {
     /// Whether jobs here have all of these permits.
     pub fn is_full(&self, permits: &Permits) -> bool {
         self.gates.lock().is_full(permits)
+    }
+
+    /// The job has its permits, so if it comes again it is a newcomer.
+    pub fn forget_place(&self, job: &RecordId) {
+        self.gates.lock().lines.forget_place(job);
     }
 
     fn now(&self) -> Now {

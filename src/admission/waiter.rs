@@ -49,7 +49,7 @@ impl<'a, 'b> Waiter<'a, 'b> {
         Self {
             admission,
             candidate,
-            rank: admission.gates.lock().lines.next_rank(is_claimed, candidate.due_at),
+            rank: admission.gates.lock().lines.next_rank(is_claimed, candidate.id),
             is_urgent: is_claimed,
             began: Instant::now(),
             wake: Arc::default(),
@@ -102,8 +102,14 @@ impl<'a, 'b> Waiter<'a, 'b> {
             self.is_first = !self.is_behind(&obstacle);
             // Behind another at a rate limit, its turn may be any way off.
             let ends_soon = is_short && (self.is_first || matches!(obstacle, Obstacle::Lock(_)));
+            let is_at_a_rate = matches!(obstacle, Obstacle::Rate(_));
+            // Its permits may be taken when its start comes. It must not be last again when they are free.
+            if has_moved && is_at_a_rate && self.rank.is_unclaimed && !candidate.permits.is_empty()
+            {
+                admission.gates.lock().lines.keep_place(candidate.id, self.rank);
+            }
             // One that is about to start does not, or it might never find both free together.
-            if !ends_soon && !std::mem::replace(&mut has_forgone, true) {
+            if is_at_a_rate && !ends_soon && !std::mem::replace(&mut has_forgone, true) {
                 (candidate.forgoes_permits)();
             }
             if reserves.is_none() && !(ends_soon && self.moves >= MOVES_BEFORE_STARVING) {

@@ -27,6 +27,9 @@ const RELEASE_TAKES: Duration = Duration::from_millis(500);
 /// Now and then a turn earns two releases, in case a permit is idle. After a job has found them all
 /// taken the next such turn is this far off, and each after it half as far.
 const TURNS_BETWEEN_EXTRAS: u32 = 32;
+/// For this long after a job with no rate limit joins a permit's line, those with one are moved out of
+/// its way. That takes several times the requests.
+const HURRY: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(crate) struct Backlogs {
@@ -70,6 +73,8 @@ pub(crate) struct State {
     pub is_empty: bool,
     /// When this worker last parked a message in it.
     pub joined_at: Option<Instant>,
+    /// The same, for a job that has no rate limit.
+    pub unpaced_joined_at: Option<Instant>,
     /// When this worker last made sure that the line has its entry in the ledger.
     pub touched_at: Option<Instant>,
 }
@@ -123,6 +128,11 @@ impl Backlogs {
 
     pub(super) fn has_a_line(&self, name: &RecordId) -> bool {
         self.find(name).is_some_and(|backlog| !backlog.state.lock().is_empty)
+    }
+
+    pub(super) fn has_an_unpaced_job(&self, name: &RecordId) -> bool {
+        let joined_at = self.find(name).and_then(|backlog| backlog.state.lock().unpaced_joined_at);
+        joined_at.is_some_and(|at| at.elapsed() < HURRY)
     }
 
     /// A job has had its turn with this permit. `is_awaited` if another is waiting for it here.

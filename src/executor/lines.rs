@@ -10,7 +10,8 @@ use super::task::Task;
 use super::{Executor, InFlight, Source};
 use crate::admission::{Candidate, Obstacle};
 use crate::app::Permits;
-use crate::ledger::{Line, WaitsFor};
+use crate::base::Timestamp;
+use crate::ledger::{Line, Record, WaitsFor};
 use crate::message::RecordId;
 use crate::protocol::fate::{Fate, Wait, Why};
 
@@ -45,17 +46,23 @@ impl Executor {
         }
     }
 
-    /// For a job that something else holds back. Otherwise its permits' lines would move at that other
-    /// limit's pace, with the permits idle.
-    pub(super) fn pass_on_unused(&self, job: &RecordId, permits: &[Permits]) {
+    /// For a job that a rate limit holds back.
+    pub(super) fn forgo(&self, job: &RecordId, permits: &[Permits]) {
         for of in permits.iter().filter(|of| !self.admission.is_full(of)) {
-            self.pass_on_lane(&self.claims.lock_id(&of.name), job.lane(of.count), of);
+            self.pass_on_unused(&self.claims.lock_id(&of.name), job.lane(of.count), of);
         }
     }
 
-    /// Where the job is new to one key's limit, which has a line that it can join. Otherwise a steady
-    /// stream of newcomers would take every turn.
-    pub(super) fn line_that_it_would_jump(
+    /// A job with no rate limit could be using the permit. Any other would only be turned away again.
+    pub(super) fn pass_on_unused(&self, limit: &RecordId, lane: u32, of: &Permits) {
+        if self.backlogs.lock().iter().any(|backlogs| backlogs.has_an_unpaced_job(limit)) {
+            self.pass_on_lane(limit, lane, of);
+        }
+    }
+
+    /// Where one key's limit has a line that the job can join, and has not released it for this turn.
+    /// Otherwise newcomers, or jobs that keep snoozing, would take every turn.
+    pub(super) async fn line_that_it_would_jump(
         &self,
         message: &InFlight,
         task: &Task,
@@ -69,8 +76,11 @@ impl Executor {
         let (now, age) = (self.now(), Some(task.arrival.age(&task.spec)));
         let fate = Wait { why: Why::Line, until: now, age }
             .fate(&message.bounds_to_park(task.is_only_job), now);
-        let was_sent_again = message.delivery.sent_at > task.arrival.due_at + SENDING_TAKES;
-        (!was_sent_again && matches!(fate, Fate::Park(_))).then_some(obstacle)
+        matches!(fate, Fate::Park(_)).then_some(())?;
+        let sent_at = message.delivery.sent_at;
+        let is_released = sent_at > task.arrival.due_at + SENDING_TAKES
+            && sent_at >= Box::pin(self.last_due_at(task)).await;
+        (!is_released).then_some(obstacle)
     }
 
     /// Only a worker that keeps running can tend a line.
@@ -97,6 +107,7 @@ impl Executor {
         task: &Task,
         (why, name): (WaitsFor, RecordId),
         permits: u32,
+        is_paced: bool,
     ) -> Fate {
         let backlog = message.source.backlogs.know(&name);
         if backlog.state.lock().needs_touch() {
@@ -108,11 +119,25 @@ impl Executor {
             }
         }
         let identity = (task.id.clone(), task.names(), task.hash.clone());
-        let fate =
-            self.parking.park(message, identity, (why, Some(name)), task.arrival.due_at).await;
+        let due_at = self.last_due_at(task).await;
+        let fate = self.parking.park(message, identity, (why, Some(name)), due_at).await;
         let mut state = backlog.state.lock();
         (state.is_empty, state.joined_at) = (false, Some(Instant::now()));
         state.permits = permits;
+        if !is_paced {
+            state.unpaced_joined_at = state.joined_at;
+        }
         fate
+    }
+
+    /// A job that is back from a retry, a snooze or a sleep has had a turn, and goes behind those that
+    /// have been waiting since.
+    async fn last_due_at(&self, task: &Task) -> Timestamp {
+        let record = match task.arrival.was_received_before {
+            true => self.services.ledger.store.read(&task.id).await.ok().flatten(),
+            false => None,
+        };
+        let not_before = record.and_then(|it| Record::read(&it).ok()).map(|it| it.not_before);
+        task.arrival.due_at.max(not_before.unwrap_or_default().min(self.now()))
     }
 }

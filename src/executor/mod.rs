@@ -197,11 +197,11 @@ impl Executor {
         let needs_a_slot = task.spec.chunking.is_none() || source.chunks.is_none();
         let mut slot = if needs_a_slot { source.take_slot(window).await } else { None };
         let keyed = self.admission.rates_by_key(task.spec.name_in_keys(), job.needs.rates);
-        let forgoes_permits = || self.pass_on_unused(&task.id, &job.needs.permits);
+        let forgoes_permits = || self.forgo(&task.id, &job.needs.permits);
         let candidate = Candidate {
             job: job.position,
             spec: &task.spec,
-            due_at: task.arrival.waiting_since,
+            id: &task.id,
             permits: &job.needs.permits,
             forgoes_permits: &forgoes_permits,
             keyed: &keyed.positions,
@@ -211,7 +211,7 @@ impl Executor {
             window,
         };
         let at_limits = self.contend(source, &candidate);
-        let turn = match self.line_that_it_would_jump(message, task, &candidate) {
+        let turn = match self.line_that_it_would_jump(message, task, &candidate).await {
             _ if needs_a_slot && slot.is_none() => Turn::NotYet(Obstacle::NoTime),
             Some(obstacle) => Turn::NotYet(obstacle),
             None => self.take_turn(source, task, &candidate, &mut slot).await,
@@ -290,6 +290,9 @@ impl Executor {
                     return self.found_no_room(source, Obstacle::Lock(full.name.clone()));
                 }
             };
+            if !permits.is_empty() {
+                self.admission.forget_place(&task.id);
+            }
             let claimed = match self.claims.claim(task, pass.is_alone(), window).await {
                 Claimed::Ours(claim) => return Turn::Ours { pass, permits, claim },
                 Claimed::NotOurs(obstruction) => Err(obstruction),
@@ -339,7 +342,7 @@ impl Executor {
             // The next in line takes longer to come than they take to give back.
             self.pass_on(&permits);
             if pass.has_idled {
-                self.pass_on(&permits);
+                permits.iter().for_each(|it| self.pass_on_unused(&it.limit, it.number, &it.of));
             }
             Box::pin(self.claims.give_back(permits)).await;
         }

@@ -112,7 +112,8 @@ impl Executor {
                 let is_full =
                     |it: &&Permits| matches!(obstacle, Obstacle::Lock(name) if *name == it.name);
                 let permits = candidate.permits.iter().find(is_full).map_or(0, |it| it.count);
-                return self.join_line(message, task, line, permits).await;
+                let is_paced = !self.admission.rate_limits(candidate).is_empty();
+                return self.join_line(message, task, line, permits, is_paced).await;
             }
             (fate, _) => return fate,
         }

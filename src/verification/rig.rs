@@ -194,3 +194,7 @@ pub(super) fn taking(name: &str, time: Duration) -> Handler<usize, ()> {
         Ok(())
     })
 }
+
+pub(super) fn failing(name: &str) -> Handler<usize, ()> {
+    Handler::named(name, |_, _| async { Err("503".into()) })
+}

@@ -15,10 +15,6 @@ use crate::queue::MAX_RECEIVES;
 use crate::testing::{Process, TestKit};
 use crate::{Context, Handler, JobError, JobState, RateLimit, Reason, Retry};
 
-fn failing(name: &str) -> Handler<usize, ()> {
-    Handler::named(name, |_, _| async { Err("503".into()) })
-}
-
 /// Gives how the job ended, how often it started, and how long that took.
 async fn run_one(handler: Handler<usize, ()>) -> (Option<Reason>, usize, Duration) {
     let kit = TestKit::new(app().job(handler));
@@ -156,84 +152,6 @@ async fn a_busy_lock_stays_busy_and_clogs_nothing() {
 async fn a_busy_lock_stays_busy_across_workers() {
     let short = requests_at_a_busy_lock(200, 3).await;
     assert!(requests_at_a_busy_lock(800, 3).await <= short * 1.2);
-}
-
-#[tokio::test(start_paused = true)]
-async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
-    let brief = SECOND / 10;
-    for (spacing, is_by_key, takes, workers) in [
-        (SECOND / 4, false, brief / 5, 1),
-        (SECOND / 2, false, brief / 2, 1),
-        (SECOND / 2, false, SECOND / 4, 1),
-        (SECOND, false, brief, 1),
-        (SECOND * 2, false, brief, 2),
-        (SECOND * 2, true, brief, 1),
-        (SECOND * 5, false, brief, 1),
-        (SECOND * 8, false, SECOND * 3, 1),
-    ] {
-        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
-        let paced = |limit| match is_by_key {
-            true => locked("paced", takes).rate_limit_by(|_| "acme".to_owned(), limit),
-            false => locked("paced", takes).rate_limit(limit),
-        };
-        let rig =
-            Rig::new(|| app().job(paced(RateLimit::per(1, spacing))).job(locked("plain", brief)));
-        rig.enqueue("paced", 300).await;
-
-        let at_full_pace = || rig.started("paced", 300, spacing * 315);
-        let send_plain = async {
-            sleep(SECOND * 5).await;
-            rig.enqueue("plain", 20).await;
-            rig.started("plain", 20, MINUTE).await;
-        };
-        tokio::join!(join_all((0..workers).map(|_| rig.work_until(at_full_pace()))), send_plain);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn jobs_behind_an_open_breaker_leave_a_locks_line_to_the_rest() {
-    let lock = |_: &usize| "account".to_owned();
-    let down = || failing("down").lock(lock).breaker(crate::Breaker::after(2));
-    let rig = Rig::new(|| app().job(down()).job(taking("plain", SECOND).lock(lock)));
-    rig.enqueue("down", 600).await;
-
-    let send_plain = async {
-        sleep(SECOND * 5).await;
-        rig.enqueue("plain", 1).await;
-        rig.started("plain", 1, MINUTE).await;
-    };
-    rig.work_until(send_plain).await;
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
-    for (holds, spacing, workers) in
-        [(3100, 1000, 1), (3100, 1000, 2), (5000, 2000, 1), (5000, 2000, 3)]
-    {
-        let [holds, spacing] = [holds, spacing].map(Duration::from_millis);
-        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
-        let limit = || RateLimit::per(1, spacing).shared("crm");
-        let rig = Rig::new(|| {
-            app()
-                .job(locked("locked", holds))
-                .job(taking("paced", SECOND / 10).rate_limit(limit()))
-                .job(locked("both", SECOND / 10).rate_limit(limit()))
-        });
-        let stream = async |job, gap: Duration| {
-            for number in 0.. {
-                rig.kit.enqueue(numbered(job, number)).await;
-                sleep(gap.mul_f64(0.97)).await;
-            }
-        };
-        let send_both = async {
-            sleep(MINUTE).await;
-            rig.enqueue("both", 5).await;
-            rig.started("both", 5, MINUTE * 2).await;
-        };
-        let work = join_all((0..workers).map(|_| rig.work_until(std::future::pending::<()>())));
-        let load = async { tokio::join!(work, stream("locked", holds), stream("paced", spacing)) };
-        crate::base::unless(load, send_both).await.unwrap();
-    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,132 @@
+//! Jobs with different needs at one limit: none keeps another from its turn.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::rig::*;
+use crate::{Handler, JobError, RateLimit};
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
+    let brief = SECOND / 10;
+    for (spacing, is_by_key, takes, workers) in [
+        (SECOND / 4, false, brief / 5, 1),
+        (SECOND / 2, false, brief / 2, 1),
+        (SECOND / 2, false, SECOND / 4, 1),
+        (SECOND, false, brief, 1),
+        (SECOND * 2, false, brief, 2),
+        (SECOND * 2, true, brief, 1),
+        (SECOND * 5, false, brief, 1),
+        (SECOND * 8, false, SECOND * 3, 1),
+    ] {
+        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
+        let paced = |limit| match is_by_key {
+            true => locked("paced", takes).rate_limit_by(|_| "acme".to_owned(), limit),
+            false => locked("paced", takes).rate_limit(limit),
+        };
+        let rig =
+            Rig::new(|| app().job(paced(RateLimit::per(1, spacing))).job(locked("plain", brief)));
+        rig.enqueue("paced", 300).await;
+
+        let at_full_pace = || rig.started("paced", 300, spacing * 315);
+        let send_plain = async {
+            sleep(SECOND * 5).await;
+            rig.enqueue("plain", 20).await;
+            rig.started("plain", 20, MINUTE).await;
+        };
+        tokio::join!(join_all((0..workers).map(|_| rig.work_until(at_full_pace()))), send_plain);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_behind_an_open_breaker_leave_a_locks_line_to_the_rest() {
+    let lock = |_: &usize| "account".to_owned();
+    let down = || failing("down").lock(lock).breaker(crate::Breaker::after(2));
+    let rig = Rig::new(|| app().job(down()).job(taking("plain", SECOND).lock(lock)));
+    rig.enqueue("down", 600).await;
+
+    let send_plain = async {
+        sleep(SECOND * 5).await;
+        rig.enqueue("plain", 1).await;
+        rig.started("plain", 1, MINUTE).await;
+    };
+    rig.work_until(send_plain).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
+    for (holds, spacing, workers) in
+        [(3100, 1000, 1), (3100, 1000, 2), (5000, 2000, 1), (5000, 2000, 3)]
+    {
+        let [holds, spacing] = [holds, spacing].map(Duration::from_millis);
+        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
+        let limit = || RateLimit::per(1, spacing).shared("crm");
+        let rig = Rig::new(|| {
+            app()
+                .job(locked("locked", holds))
+                .job(taking("paced", SECOND / 10).rate_limit(limit()))
+                .job(locked("both", SECOND / 10).rate_limit(limit()))
+        });
+        let stream = async |job, gap: Duration| {
+            for number in 0.. {
+                rig.kit.enqueue(numbered(job, number)).await;
+                sleep(gap.mul_f64(0.97)).await;
+            }
+        };
+        let send_both = async {
+            sleep(MINUTE).await;
+            rig.enqueue("both", 5).await;
+            rig.started("both", 5, MINUTE * 2).await;
+        };
+        let work = join_all((0..workers).map(|_| rig.work_until(std::future::pending::<()>())));
+        let load = async { tokio::join!(work, stream("locked", holds), stream("paced", spacing)) };
+        crate::base::unless(load, send_both).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_keep_snoozing_leave_turns_to_a_newer_job() {
+    type Job = Handler<usize, ()>;
+    let limits: [fn(Job) -> Job; 4] = [
+        |job| job.lock(|_| "account".to_owned()),
+        |job| job.limit_by(|_| "account".to_owned(), 2),
+        |job| job.rate_limit(RateLimit::per_second(1).shared("crm")),
+        |job| job.rate_limit_by(|_| "acme".to_owned(), RateLimit::per_second(1).shared("crm")),
+    ];
+    for limited in limits {
+        for (old, nap, workers) in [(3, SECOND, 1), (15, SECOND * 5, 2)] {
+            let poll = move |_, _| async move {
+                sleep(SECOND).await;
+                Err(JobError::snooze(nap))
+            };
+            let rig = Rig::new(|| {
+                app().job(limited(Handler::named("poll", poll))).job(limited(taking("new", SECOND)))
+            });
+            rig.enqueue("poll", old).await;
+
+            let send_new = async {
+                sleep(MINUTE).await;
+                rig.enqueue("new", 3).await;
+            };
+            let started = || rig.started("new", 3, MINUTE * 2);
+            tokio::join!(join_all((0..workers).map(|_| rig.work_until(started()))), send_new);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_limit_adds_few_requests_to_a_tenants_line() {
+    for (permits, rate, takes, workers) in [(1, 1, SECOND / 10, 1), (3, 5, SECOND, 3)] {
+        let limited = || taking("job", takes).limit_by(|_| "acme".to_owned(), permits);
+        let rig = Rig::new(|| app().job(limited().rate_limit(RateLimit::per_second(rate))));
+        rig.enqueue("job", 300).await;
+
+        join_all((0..workers).map(|_| rig.work_until(rig.started("job", 300, MINUTE * 6)))).await;
+
+        let requests = rig.metered.requests.load(Relaxed);
+        assert!(requests < 300 * 17, "{permits} permits: {requests}");
+    }
+}
