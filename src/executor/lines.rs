@@ -77,10 +77,11 @@ impl Executor {
         let fate = Wait { why: Why::Line, until: now, age }
             .fate(&message.bounds_to_park(task.is_only_job), now);
         matches!(fate, Fate::Park(_)).then_some(())?;
-        let sent_at = message.delivery.sent_at;
-        let is_released = sent_at > task.arrival.due_at + SENDING_TAKES
-            && sent_at >= Box::pin(self.last_due_at(task)).await;
-        (!is_released).then_some(obstacle)
+        let has_had_its_turn = async || {
+            task.arrival.was_received_before
+                && Box::pin(self.last_due_at(task)).await > message.delivery.sent_at
+        };
+        (!was_sent_again(message, task) || has_had_its_turn().await).then_some(obstacle)
     }
 
     /// Only a worker that keeps running can tend a line.
@@ -119,7 +120,10 @@ impl Executor {
             }
         }
         let identity = (task.id.clone(), task.names(), task.hash.clone());
-        let due_at = self.last_due_at(task).await;
+        let due_at = match task.arrival.was_received_before || was_sent_again(message, task) {
+            true => self.last_due_at(task).await,
+            false => task.arrival.due_at,
+        };
         let fate = self.parking.park(message, identity, (why, Some(name)), due_at).await;
         let mut state = backlog.state.lock();
         (state.is_empty, state.joined_at) = (false, Some(Instant::now()));
@@ -130,14 +134,20 @@ impl Executor {
         fate
     }
 
-    /// A job that is back from a retry, a snooze or a sleep has had a turn, and goes behind those that
-    /// have been waiting since.
+    /// A job can snooze, sleep or wait without end, so each time it goes behind those that were due
+    /// before. A retry keeps its place, since its attempts run out.
     async fn last_due_at(&self, task: &Task) -> Timestamp {
-        let record = match task.arrival.was_received_before {
-            true => self.services.ledger.store.read(&task.id).await.ok().flatten(),
-            false => None,
+        let item = self.services.ledger.store.read(&task.id).await.ok().flatten();
+        let chose_to_wait = |record: &Record| {
+            let why = record.waiting.as_ref().map(|waiting| waiting.why);
+            matches!(why, Some(WaitsFor::Snooze | WaitsFor::Sleep | WaitsFor::Signal))
         };
-        let not_before = record.and_then(|it| Record::read(&it).ok()).map(|it| it.not_before);
-        task.arrival.due_at.max(not_before.unwrap_or_default().min(self.now()))
+        let record = item.and_then(|it| Record::read(&it).ok()).filter(chose_to_wait);
+        task.arrival.due_at.max(record.map(|it| it.not_before).unwrap_or_default().min(self.now()))
     }
+}
+
+/// As it is when a line releases it, or a parked wait ends.
+fn was_sent_again(message: &InFlight, task: &Task) -> bool {
+    message.delivery.sent_at > task.arrival.due_at + SENDING_TAKES
 }

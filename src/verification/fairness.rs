@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::rig::*;
-use crate::{Handler, JobError, RateLimit};
+use crate::{Handler, JobError, RateLimit, Retry};
 
 #[tokio::test(start_paused = true)]
 async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
@@ -115,6 +115,41 @@ async fn jobs_that_keep_snoozing_leave_turns_to_a_newer_job() {
             tokio::join!(join_all((0..workers).map(|_| rig.work_until(started()))), send_new);
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_whose_waits_are_parked_leave_turns_to_a_newer_job() {
+    let lock = |_: &usize| "account".to_owned();
+    let poll = |_, _| async {
+        sleep(MINUTE).await;
+        Err(JobError::snooze(MINUTE * 16))
+    };
+    let rig = Rig::new(|| {
+        app().job(Handler::named("poll", poll).lock(lock)).job(taking("new", SECOND).lock(lock))
+    });
+    rig.enqueue("poll", 25).await;
+
+    let send_new = async {
+        sleep(MINUTE * 20).await;
+        rig.enqueue("new", 1).await;
+        rig.started("new", 1, MINUTE * 15).await;
+    };
+    rig.work_until(send_new).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_does_not_wait_for_jobs_that_were_sent_after_it() {
+    let lock = |_: &usize| "account".to_owned();
+    let first = || failing("first").retry(Retry::fixed(MINUTE).attempts(2)).lock(lock);
+    let rig = Rig::new(|| app().job(first()).job(taking("later", SECOND * 10).lock(lock)));
+    rig.enqueue("first", 1).await;
+
+    let send_later = async {
+        sleep(SECOND * 3).await;
+        rig.enqueue("later", 60).await;
+        rig.started("first", 2, MINUTE * 2).await;
+    };
+    rig.work_until(send_later).await;
 }
 
 #[tokio::test(start_paused = true)]
