@@ -1,7 +1,7 @@
 //! What one worker knows of the lines in which a queue's messages are parked, behind a limit. Each
 //! job that has its turn here earns the line's next message its release.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +45,9 @@ struct Lines {
     /// For the others: how many jobs have been turned away, since `counted_since`.
     turned_away: BTreeMap<RecordId, u32>,
     counted_since: Option<Instant>,
+    /// The kinds of job that have snoozed, slept or waited here. Only their records are worth a read, to
+    /// tell one that has woken from one that a line has released.
+    have_waited: BTreeSet<usize>,
 }
 
 pub(crate) struct Backlog {
@@ -120,6 +123,14 @@ impl Backlogs {
         let turned_away = lines.turned_away.entry(name.clone()).or_default();
         *turned_away += 1;
         has_a_backlog || *turned_away >= LONG_LINE || receives >= RECEIVES_BEFORE_PARKING
+    }
+
+    pub(super) fn note_a_wait(&self, job: usize) {
+        self.lines.lock().have_waited.insert(job);
+    }
+
+    pub(super) fn has_waited(&self, job: usize) -> bool {
+        self.lines.lock().have_waited.contains(&job)
     }
 
     fn find(&self, name: &RecordId) -> Option<Arc<Backlog>> {

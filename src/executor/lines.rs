@@ -77,11 +77,11 @@ impl Executor {
         let fate = Wait { why: Why::Line, until: now, age }
             .fate(&message.bounds_to_park(task.is_only_job), now);
         matches!(fate, Fate::Park(_)).then_some(())?;
-        let has_had_its_turn = async || {
-            task.arrival.was_received_before
-                && Box::pin(self.last_due_at(task)).await > message.delivery.sent_at
+        let is_back_from_a_wait = async || {
+            (task.arrival.was_received_before || message.source.backlogs.has_waited(candidate.job))
+                && Box::pin(self.last_due_at(task)).await + SENDING_TAKES > message.delivery.sent_at
         };
-        (!was_sent_again(message, task) || has_had_its_turn().await).then_some(obstacle)
+        (!was_sent_again(message, task) || is_back_from_a_wait().await).then_some(obstacle)
     }
 
     /// Only a worker that keeps running can tend a line.

@@ -259,6 +259,10 @@ impl Executor {
         };
         drop(slot);
         has_run.inspect(|tell| tell());
+        if let Outcome::Suspended(_) | Outcome::Failed { verdict: Verdict::Snooze(_), .. } = outcome
+        {
+            source.backlogs.note_a_wait(job.position);
+        }
         let settlement = Settlement { message, task, claim, is_in_doubt };
         let fate = self.settler.settle(settlement, outcome, window).await;
         self.leave(pass, permits).await;
