@@ -138,6 +138,27 @@ async fn jobs_whose_waits_are_parked_leave_turns_to_a_newer_job() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_duplicate_of_a_sleeping_job_leaves_the_line() {
+    let lock = |_: &usize| "account".to_owned();
+    let nap = |_, _| async { Err(JobError::snooze(DAY)) };
+    let rig = Rig::new(|| {
+        app().job(Handler::named("nap", nap).lock(lock)).job(taking("busy", SECOND).lock(lock))
+    });
+    let requests = || rig.metered.requests.load(Relaxed);
+    let send = async {
+        for (job, count) in [("nap", 1), ("busy", 60), ("nap", 1)] {
+            rig.enqueue(job, count).await;
+            sleep(SECOND * 10).await;
+        }
+        sleep(MINUTE * 2).await;
+        let before = requests();
+        sleep(MINUTE * 5).await;
+        assert!(requests() - before < 300, "{}", requests() - before);
+    };
+    rig.work_until(send).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_retry_does_not_wait_for_jobs_that_were_sent_after_it() {
     let lock = |_: &usize| "account".to_owned();
     let first = || failing("first").retry(Retry::fixed(MINUTE).attempts(2)).lock(lock);
