@@ -108,7 +108,7 @@ impl<'a, 'b> Waiter<'a, 'b> {
             {
                 admission.gates.lock().lines.keep_place(candidate.id, self.rank);
             }
-            // One that is about to start does not, or it might never find both free together.
+            // One that is about to start passes no permit on, or it might never find both free together.
             if is_at_a_rate && !ends_soon && !std::mem::replace(&mut has_forgone, true) {
                 (candidate.forgoes_permits)();
             }

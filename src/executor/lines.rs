@@ -137,13 +137,12 @@ impl Executor {
     /// A job can snooze, sleep or wait without end, so each time it goes behind those that were due
     /// before. A retry keeps its place, since its attempts run out.
     async fn last_due_at(&self, task: &Task) -> Timestamp {
-        let item = self.services.ledger.store.read(&task.id).await.ok().flatten();
         let has_waited = |record: &Record| {
             let why = record.waiting.as_ref().map(|waiting| waiting.why);
             matches!(why, Some(WaitsFor::Snooze | WaitsFor::Sleep | WaitsFor::Signal))
                 && record.not_before <= self.now()
         };
-        let record = item.and_then(|it| Record::read(&it).ok()).filter(has_waited);
+        let record = self.glance_at_record(task).await.filter(has_waited);
         task.arrival.due_at.max(record.map(|it| it.not_before).unwrap_or_default())
     }
 }

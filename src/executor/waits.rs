@@ -130,7 +130,7 @@ impl Executor {
     async fn record_of_a_duplicate(&self, task: &Task) -> Option<Box<Record>> {
         let is_brief = task.spec.policy.remember_for < Policy::default().remember_for;
         (is_brief && task.arrival.marker.is_none()).then_some(())?;
-        let record = Record::read(&self.services.ledger.store.read(&task.id).await.ok()??).ok()?;
+        let record = self.glance_at_record(task).await?;
         let is_ours = record.expires > self.now() && record.hash.as_ref() == Some(&task.hash);
         let has_no_use_for_it = match standing(&record) {
             Standing::Finished => !record.reopens,
@@ -138,6 +138,11 @@ impl Executor {
             Standing::Dead(_) => false,
         };
         (is_ours && has_no_use_for_it).then(|| Box::new(record))
+    }
+
+    /// For a decision that can do without the record, so a failed read is as good as none.
+    pub(super) async fn glance_at_record(&self, task: &Task) -> Option<Record> {
+        Record::read(&self.services.ledger.store.read(&task.id).await.ok()??).ok()
     }
 
     /// Ends a message that cannot be run, unless a deploy may yet help.

@@ -9,6 +9,10 @@ use tokio::time::sleep;
 use super::rig::*;
 use crate::{Handler, JobError, RateLimit, Retry};
 
+fn account(_: &usize) -> String {
+    "account".to_owned()
+}
+
 #[tokio::test(start_paused = true)]
 async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
     let brief = SECOND / 10;
@@ -22,7 +26,7 @@ async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
         (SECOND * 5, false, brief, 1),
         (SECOND * 8, false, SECOND * 3, 1),
     ] {
-        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
+        let locked = |name, time| taking(name, time).lock(account);
         let paced = |limit| match is_by_key {
             true => locked("paced", takes).rate_limit_by(|_| "acme".to_owned(), limit),
             false => locked("paced", takes).rate_limit(limit),
@@ -43,9 +47,8 @@ async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
 
 #[tokio::test(start_paused = true)]
 async fn jobs_behind_an_open_breaker_leave_a_locks_line_to_the_rest() {
-    let lock = |_: &usize| "account".to_owned();
-    let down = || failing("down").lock(lock).breaker(crate::Breaker::after(2));
-    let rig = Rig::new(|| app().job(down()).job(taking("plain", SECOND).lock(lock)));
+    let down = || failing("down").lock(account).breaker(crate::Breaker::after(2));
+    let rig = Rig::new(|| app().job(down()).job(taking("plain", SECOND).lock(account)));
     rig.enqueue("down", 600).await;
 
     let send_plain = async {
@@ -62,7 +65,7 @@ async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
         [(3100, 1000, 1), (3100, 1000, 2), (5000, 2000, 1), (5000, 2000, 3)]
     {
         let [holds, spacing] = [holds, spacing].map(Duration::from_millis);
-        let locked = |name, time| taking(name, time).lock(|_| "account".to_owned());
+        let locked = |name, time| taking(name, time).lock(account);
         let limit = || RateLimit::per(1, spacing).shared("crm");
         let rig = Rig::new(|| {
             app()
@@ -91,8 +94,8 @@ async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
 async fn jobs_that_keep_snoozing_leave_turns_to_a_newer_job() {
     type Job = Handler<usize, ()>;
     let limits: [fn(Job) -> Job; 4] = [
-        |job| job.lock(|_| "account".to_owned()),
-        |job| job.limit_by(|_| "account".to_owned(), 2),
+        |job| job.lock(account),
+        |job| job.limit_by(account, 2),
         |job| job.rate_limit(RateLimit::per_second(1).shared("crm")),
         |job| job.rate_limit_by(|_| "acme".to_owned(), RateLimit::per_second(1).shared("crm")),
     ];
@@ -119,13 +122,14 @@ async fn jobs_that_keep_snoozing_leave_turns_to_a_newer_job() {
 
 #[tokio::test(start_paused = true)]
 async fn jobs_whose_waits_are_parked_leave_turns_to_a_newer_job() {
-    let lock = |_: &usize| "account".to_owned();
     let poll = |_, _| async {
         sleep(MINUTE).await;
         Err(JobError::snooze(MINUTE * 16))
     };
     let rig = Rig::new(|| {
-        app().job(Handler::named("poll", poll).lock(lock)).job(taking("new", SECOND).lock(lock))
+        app()
+            .job(Handler::named("poll", poll).lock(account))
+            .job(taking("new", SECOND).lock(account))
     });
     rig.enqueue("poll", 25).await;
 
@@ -139,10 +143,11 @@ async fn jobs_whose_waits_are_parked_leave_turns_to_a_newer_job() {
 
 #[tokio::test(start_paused = true)]
 async fn a_duplicate_of_a_sleeping_job_leaves_the_line() {
-    let lock = |_: &usize| "account".to_owned();
     let nap = |_, _| async { Err(JobError::snooze(DAY)) };
     let rig = Rig::new(|| {
-        app().job(Handler::named("nap", nap).lock(lock)).job(taking("busy", SECOND).lock(lock))
+        app()
+            .job(Handler::named("nap", nap).lock(account))
+            .job(taking("busy", SECOND).lock(account))
     });
     let requests = || rig.metered.requests.load(Relaxed);
     let send = async {
@@ -160,9 +165,8 @@ async fn a_duplicate_of_a_sleeping_job_leaves_the_line() {
 
 #[tokio::test(start_paused = true)]
 async fn a_retry_does_not_wait_for_jobs_that_were_sent_after_it() {
-    let lock = |_: &usize| "account".to_owned();
-    let first = || failing("first").retry(Retry::fixed(MINUTE).attempts(2)).lock(lock);
-    let rig = Rig::new(|| app().job(first()).job(taking("later", SECOND * 10).lock(lock)));
+    let first = || failing("first").retry(Retry::fixed(MINUTE).attempts(2)).lock(account);
+    let rig = Rig::new(|| app().job(first()).job(taking("later", SECOND * 10).lock(account)));
     rig.enqueue("first", 1).await;
 
     let send_later = async {
