@@ -1,5 +1,6 @@
 //! What is paused on a queue, set beside the jobs that its workers are known to have.
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use futures_util::future::try_join;
@@ -16,8 +17,8 @@ pub(crate) struct Switch {
     /// Empty for the whole queue.
     pub name: String,
     pub paused_since: Option<SystemTime>,
-    /// Another of its job's names, if that is paused.
-    pub paused_as: Option<String>,
+    /// Those of its job's other names that are paused.
+    pub paused_as: Vec<String>,
     /// Why a pause of this name may hold nothing back.
     pub doubt: Option<String>,
     /// Only the queue's earlier workers had this name.
@@ -38,17 +39,18 @@ impl Inbox {
         let others = paused.iter().map(String::as_str).filter(|name| !names.contains(name));
         let switch = |name: Option<&str>| {
             let is_named = |job: &KnownJob| name.is_some_and(|name| job.answers_to(name));
-            let mut its_names =
-                known.iter().filter(|job| is_named(job)).flat_map(KnownJob::names).peekable();
-            let is_known = its_names.peek().is_some();
+            let its_names = known.iter().filter(|job| is_named(job)).flat_map(KnownJob::names);
+            let its_names = BTreeSet::from_iter(its_names);
+            let is_known = !its_names.is_empty();
             let is_former = !is_known && former.iter().any(is_named);
             Switch {
                 is_former,
                 name: name.unwrap_or_default().to_owned(),
                 paused_since: Pauses::since(item.as_ref(), name).map(Into::into),
-                paused_as: its_names
-                    .find(|it| Some(*it) != name && paused.contains(*it))
-                    .map(Into::into),
+                paused_as: (its_names.into_iter())
+                    .filter(|it| Some(*it) != name && paused.contains(*it))
+                    .map(Into::into)
+                    .collect(),
                 doubt: name.filter(|_| !is_known).map(|name| doubt(name, is_former, &names)),
             }
         };

@@ -163,7 +163,7 @@ impl JobHandle {
     /// It refuses a job in any other state, and one that waits for a signal.
     pub async fn run_now(&self) -> Result<()> {
         let place = self.place().await?;
-        let refused = |error: Error| error.context(format_args!("cannot run `{}` now", place.id));
+        let refused = |error: Error| error.context(format_args!("cannot run {place} now"));
         let (record, parked) = self.record_and_parked(&place).await?;
         let record = record.filter(|it| it.expires > self.now());
         let record = record.filter(|it| it.has_started() || it.state != State::Waiting);

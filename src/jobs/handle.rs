@@ -31,6 +31,12 @@ pub(super) struct Place {
     pub other_ids: Vec<RecordId>,
 }
 
+impl std::fmt::Display for Place {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} `{}`", self.names.job, self.names.key)
+    }
+}
+
 impl JobHandle {
     /// Names the job's app. That is needed only if several apps on the table have a job of this name,
     /// or if none of its workers has started yet.
@@ -76,7 +82,7 @@ impl JobHandle {
                 }
                 Some(JobStatus { state, error, .. }) if state.has_ended() => {
                     let error = error.unwrap_or_else(|| "an operator deleted it".into());
-                    return Err(Error::invalid(format!("`{}` is {state}: {error}", place.id)));
+                    return Err(Error::invalid(format!("{place} is {state}: {error}")));
                 }
                 _ if Instant::now() >= give_up_at => return Ok(None),
                 _ => {}

@@ -68,7 +68,7 @@ async fn waiting_for_a_job_that_dies_gives_its_error() {
     let kit =
         run_one(handler(|_: Charge, _: Context| async { Err(JobError::dead("no stock")) })).await;
     let error = job(&kit, 1).wait::<()>(DAY).await.unwrap_err().to_string();
-    assert!(error.contains("dead: no stock"), "{error}");
+    assert_eq!(error, "charge `1` is dead: no stock");
 }
 
 #[tokio::test(start_paused = true)]
@@ -228,6 +228,7 @@ async fn run_now_starts_a_schedule_once_and_refuses_what_it_cannot_hurry() {
 
     for (order, why) in [("later", "is done"), ("signal", "`go`"), ("other", "does not know")] {
         let error = job(&kit, order).run_now().await.unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot run charge `{order}` now")), "{error}");
         assert!(error.contains(why), "{error}");
     }
     kit.drain().await;

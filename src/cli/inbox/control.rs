@@ -213,7 +213,7 @@ pub(super) async fn pause(args: Pause, pauses: bool, aws: &Aws) -> anyhow::Resul
         say(format!("Paused on {queue}: {}.", what_is_paused(&switches, &down)))?;
         let named = switches.into_iter().filter(|it| Some(&it.name) == args.job.as_ref());
         for Switch { name, paused_as, doubt, .. } in named {
-            if let Some(other) = paused_as.filter(|_| !pauses) {
+            for other in paused_as.into_iter().filter(|_| !pauses) {
                 let (name, other) = (printable(&name), printable(&other));
                 eprintln!("warning: `{name}` is still paused as `{other}`; resume that name too");
             }

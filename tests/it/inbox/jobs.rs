@@ -330,8 +330,12 @@ async fn a_renamed_job_answers_to_each_of_its_names() {
         shop.listed("scheduled", 0).await;
 
         shop.cli("pause --job post").succeed().await;
+        shop.cli("pause --job send").succeed().await;
         let resumed = shop.cli("resume --job ship").succeed().await;
-        assert!(resumed.stderr.contains("still paused as `post`"), "{resumed:?}");
+        for other in ["post", "send"] {
+            assert!(resumed.stderr.contains(&format!("still paused as `{other}`")), "{resumed:?}");
+        }
+        shop.cli("resume --job send").succeed().await;
         assert!(!shop.cli("resume --job post").succeed().await.stderr.contains("warning"));
     };
     tokio::select! {
