@@ -91,6 +91,11 @@ impl Circuit {
             || under_way + self.failed.len() < self.breaker.threshold as usize
     }
 
+    /// Whether the job has failed a probe since the last success.
+    pub fn was_probed_by(&self, id: &RecordId) -> bool {
+        self.probes.jobs.contains(id)
+    }
+
     /// When it will admit a job even if none ends.
     pub fn next_look(&self) -> Option<Instant> {
         (!self.is_probing).then_some(self.next_look)

@@ -46,14 +46,16 @@ pub(super) struct Waiter<'a, 'b> {
 
 impl<'a, 'b> Waiter<'a, 'b> {
     pub fn new(admission: &'a Admission, candidate: &'b Candidate<'a>, is_claimed: bool) -> Self {
+        let mut gates = admission.gates.lock();
+        let may_sit = !gates.has_had_its_probe(candidate.job, candidate.id);
         Self {
             admission,
             candidate,
-            rank: admission.gates.lock().lines.next_rank(is_claimed, candidate.id),
+            rank: gates.lines.next_rank(is_claimed, candidate.id),
             is_urgent: is_claimed,
             began: Instant::now(),
             wake: Arc::default(),
-            seat: candidate.seats.try_acquire().ok(),
+            seat: candidate.seats.try_acquire().ok().filter(|_| may_sit),
             seat_at_lock: None,
             lines: Vec::new(),
             moved_at: Instant::now(),
