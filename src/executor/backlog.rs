@@ -45,8 +45,8 @@ struct Lines {
     /// For the others: how many jobs have been turned away, since `counted_since`.
     turned_away: BTreeMap<RecordId, u32>,
     counted_since: Option<Instant>,
-    /// The kinds of job that have snoozed, slept or waited here. Only their records are worth a read, to
-    /// tell one that has woken from one that a line has released.
+    /// The kinds of job that have begun or ended a snooze, a sleep or a wait here. Only their records are
+    /// worth a read, to tell one that has woken from one that a line has released.
     have_waited: BTreeSet<usize>,
 }
 
@@ -74,6 +74,8 @@ pub(crate) struct State {
     /// Whether any job has come here for its turn since this was last cleared.
     pub has_had_comers: bool,
     pub is_empty: bool,
+    /// Whether all that the index shows has been released. It may not be empty, since the index lags.
+    pub is_drained: bool,
     /// When this worker last parked a message in it.
     pub joined_at: Option<Instant>,
     /// The same, for a job that has no rate limit.
@@ -139,6 +141,11 @@ impl Backlogs {
 
     pub(super) fn has_a_line(&self, name: &RecordId) -> bool {
         self.find(name).is_some_and(|backlog| !backlog.state.lock().is_empty)
+    }
+
+    /// If newcomers queued behind what the index may be hiding, a trickle would keep a line for ever.
+    pub(super) fn has_one_to_release(&self, name: &RecordId) -> bool {
+        self.find(name).is_some_and(|backlog| !backlog.state.lock().is_drained)
     }
 
     pub(super) fn has_an_unpaced_job(&self, name: &RecordId) -> bool {

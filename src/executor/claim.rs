@@ -38,6 +38,8 @@ pub(super) struct Claim {
     /// The tags of the children that this attempt sent outside any step, with those stored before.
     pub children: Option<String>,
     pub is_followed_up: bool,
+    /// Whether this start follows a snooze, a sleep or a wait for a signal.
+    pub has_woken: bool,
     pub memberships: Vec<Membership>,
     copy_due: Timestamp,
 }
@@ -137,7 +139,7 @@ impl Claims {
             since: task.arrival.due_at,
             suspects: if is_isolated { 0..0 } else { policy.suspects() },
         };
-        let (first_sent, mut found) = (Instant::now(), None::<Box<Record>>);
+        let (first_sent, mut found, mut has_woken) = (Instant::now(), None::<Box<Record>>, false);
         let tally = loop {
             let now = runtime.now();
             let (write, tally) = match next_move(found.as_deref(), &claimant, now) {
@@ -158,6 +160,7 @@ impl Claims {
                 tracing::warn!(%error, "could not wake the job's parked message, so the job waits");
                 return Claimed::NotOurs(Obstruction::Fault);
             }
+            has_woken = found.as_ref().is_some_and(|record| record.has_woken(now));
             // Without an age limit, the bounds on snoozes and outages count from the latest wait's end.
             let woke = found.as_ref().and_then(|record| record.woke_at(now));
             let write = write.set_some("reopened", woke.filter(|_| policy.max_age.is_none()));
@@ -207,6 +210,7 @@ impl Claims {
             errors,
             steps,
             is_followed_up,
+            has_woken,
             memberships,
             copy_due,
         }))

@@ -11,7 +11,7 @@ use super::{Executor, InFlight, Source};
 use crate::admission::{Candidate, Obstacle};
 use crate::app::Permits;
 use crate::base::Timestamp;
-use crate::ledger::{Line, Record, WaitsFor};
+use crate::ledger::{Line, WaitsFor};
 use crate::message::RecordId;
 use crate::protocol::fate::{Fate, Wait, Why};
 
@@ -70,7 +70,7 @@ impl Executor {
     ) -> Option<Obstacle> {
         let locks = candidate.permits.iter().map(|permits| Obstacle::Lock(permits.name.clone()));
         let mut obstacles = locks.chain(candidate.keyed.iter().copied().map(Obstacle::Rate));
-        let has_a_line = |limit| message.source.backlogs.has_a_line(&limit);
+        let has_a_line = |limit| message.source.backlogs.has_one_to_release(&limit);
         let obstacle =
             obstacles.find(|obstacle| self.limit_at(obstacle).is_some_and(has_a_line))?;
         let (now, age) = (self.now(), Some(task.arrival.age(&task.spec)));
@@ -126,7 +126,7 @@ impl Executor {
         };
         let fate = self.parking.park(message, identity, (why, Some(name)), due_at).await;
         let mut state = backlog.state.lock();
-        (state.is_empty, state.joined_at) = (false, Some(Instant::now()));
+        (state.is_empty, state.is_drained, state.joined_at) = (false, false, Some(Instant::now()));
         state.permits = permits;
         if !is_paced {
             state.unpaced_joined_at = state.joined_at;
@@ -137,12 +137,7 @@ impl Executor {
     /// A job can snooze, sleep or wait without end, so each time it goes behind those that were due
     /// before. A retry keeps its place, since its attempts run out.
     async fn last_due_at(&self, task: &Task) -> Timestamp {
-        let has_waited = |record: &Record| {
-            let why = record.waiting.as_ref().map(|waiting| waiting.why);
-            matches!(why, Some(WaitsFor::Snooze | WaitsFor::Sleep | WaitsFor::Signal))
-                && record.not_before <= self.now()
-        };
-        let record = self.glance_at_record(task).await.filter(has_waited);
+        let record = self.glance_at_record(task).await.filter(|it| it.has_woken(self.now()));
         task.arrival.due_at.max(record.map(|it| it.not_before).unwrap_or_default())
     }
 }

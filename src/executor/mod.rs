@@ -228,6 +228,9 @@ impl Executor {
                 return Box::pin(self.defer(message, task, &obstacle, &candidate)).await;
             }
         };
+        if claim.has_woken {
+            source.backlogs.note_a_wait(job.position);
+        }
         let mut is_in_doubt = claim.steps.unknown().next().is_some();
         let outcome = if let Some(outcome) = self.bars(message, task, &claim).await {
             outcome

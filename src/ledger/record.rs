@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::item::{FORMAT_VERSION, Item, Value, Write, field};
-use super::waiting::{NOT_BEFORE, Names, Waiting};
+use super::waiting::{NOT_BEFORE, Names, Waiting, WaitsFor};
 use crate::base::text::one_line;
 use crate::base::{Error, Result, Timestamp};
 use crate::job::{Reason, Tally};
@@ -313,6 +313,13 @@ impl Record {
     pub fn woke_at(&self, now: Timestamp) -> Option<Timestamp> {
         let waiting = self.waiting.as_ref().filter(|_| self.expires > now)?;
         (!waiting.sleeps.is_empty() || !waiting.signals.is_empty()).then_some(self.not_before)
+    }
+
+    /// Whether it last stopped for a snooze, a sleep or a signal, and that wait is over.
+    pub fn has_woken(&self, now: Timestamp) -> bool {
+        let why = self.waiting.as_ref().map(|waiting| waiting.why);
+        matches!(why, Some(WaitsFor::Snooze | WaitsFor::Sleep | WaitsFor::Signal))
+            && self.not_before <= now
     }
 
     pub fn read(item: &Item) -> Result<Self> {

@@ -242,7 +242,9 @@ impl Tender {
                 return Ok(false);
             }
         }
-        self.backlog.state.lock().releases_owed += count;
+        let mut state = self.backlog.state.lock();
+        state.releases_owed += count;
+        state.is_drained = self.page.is_empty() && state.joined_at < Some(self.paged_at);
         Ok(true)
     }
 
@@ -256,6 +258,7 @@ impl Tender {
             self.page.is_empty() && state.joined_at.is_none_or(|at| at.elapsed() > INDEX_LAG);
         self.page.retain(|id| self.released.iter().all(|(released, _)| released != id));
         self.page.truncate(PAGE);
+        state.is_drained = self.page.is_empty();
         self.paged_at = Instant::now();
         Ok(!state.is_empty)
     }
