@@ -1,13 +1,19 @@
 //! Jobs with different needs at one limit: none keeps another from its turn.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use tokio::time::sleep;
+use futures_util::future::{join, join_all};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
 use super::rig::*;
-use crate::{Handler, JobError, RateLimit, Retry};
+use crate::base::unless;
+use crate::ledger::Parked;
+use crate::{Breaker, Context, Handler, JobError, RateLimit, Retry};
+
+type Limit = fn(Handler<usize, ()>) -> Handler<usize, ()>;
 
 fn account(_: &usize) -> String {
     "account".to_owned()
@@ -47,7 +53,7 @@ async fn jobs_that_wait_for_something_else_leave_a_locks_line_to_the_rest() {
 
 #[tokio::test(start_paused = true)]
 async fn jobs_behind_an_open_breaker_leave_a_locks_line_to_the_rest() {
-    let down = || failing("down").lock(account).breaker(crate::Breaker::after(2));
+    let down = || failing("down").lock(account).breaker(Breaker::after(2));
     let rig = Rig::new(|| app().job(down()).job(taking("plain", SECOND).lock(account)));
     rig.enqueue("down", 600).await;
 
@@ -86,14 +92,13 @@ async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
         };
         let work = join_all((0..workers).map(|_| rig.work_until(std::future::pending::<()>())));
         let load = async { tokio::join!(work, stream("locked", holds), stream("paced", spacing)) };
-        crate::base::unless(load, send_both).await.unwrap();
+        unless(load, send_both).await.unwrap();
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn jobs_that_keep_snoozing_leave_turns_to_a_newer_job() {
-    type Job = Handler<usize, ()>;
-    let limits: [fn(Job) -> Job; 4] = [
+    let limits: [Limit; 4] = [
         |job| job.lock(account),
         |job| job.limit_by(account, 2),
         |job| job.rate_limit(RateLimit::per_second(1).shared("crm")),
@@ -188,5 +193,100 @@ async fn a_rate_limit_adds_few_requests_to_a_tenants_line() {
 
         let requests = rig.metered.requests.load(Relaxed);
         assert!(requests < 300 * 17, "{permits} permits: {requests}");
+    }
+}
+
+/// Each lets about one job a second through, if it takes as many seconds as is given with it.
+const LIMITS_WITH_LINES: [(Limit, u32); 3] = [
+    (|job| job.lock(account), 1),
+    (|job| job.limit_by(account, 2), 2),
+    (|job| job.rate_limit_by(account, RateLimit::per_second(1).shared("crm")), 1),
+];
+
+/// Sends one job after each `gap`, for ever.
+async fn keep_sending(rig: &Rig, job: &str, gap: Duration) {
+    for number in 1000.. {
+        rig.kit.enqueue(numbered(job, number)).await;
+        sleep(gap).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn duplicates_do_not_cost_a_job_its_place_in_line() {
+    for (limited, seconds) in LIMITS_WITH_LINES {
+        let job = |name| limited(taking(name, SECOND * seconds));
+        let rig = Rig::new(|| app().job(job("repeated")).job(job("busy")));
+        rig.enqueue("busy", 60).await;
+
+        let repeat = async {
+            sleep(SECOND * 5).await;
+            loop {
+                rig.enqueue("repeated", 1).await;
+                sleep(SECOND * 20).await;
+            }
+        };
+        let load = join(repeat, keep_sending(&rig, "busy", SECOND));
+        rig.work_until(unless(load, rig.started("repeated", 1, MINUTE * 2))).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn jobs_that_fell_asleep_under_another_worker_wake_behind_a_line() {
+    for (limited, seconds) in LIMITS_WITH_LINES {
+        let nap = move |_, ctx: Context| async move {
+            sleep(SECOND * seconds).await;
+            ctx.sleep("nap", MINUTE * 20).await
+        };
+        let busy = || limited(taking("busy", SECOND * seconds));
+        let rig = Rig::new(|| app().job(limited(Handler::named("nap", nap))).job(busy()));
+        rig.enqueue("nap", 150).await;
+        rig.work_until(sleep(MINUTE * 20 - SECOND * 20)).await;
+
+        rig.enqueue("busy", 60).await;
+        rig.work_until(rig.started("busy", 60, SECOND * 100)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trickle_of_jobs_does_not_keep_a_line_going_after_its_burst() {
+    for (workers, gap) in [(1, SECOND / 2), (3, SECOND / 3)] {
+        let rig = Rig::new(|| app().job(taking("job", SECOND / 10).lock(account)));
+        rig.enqueue("job", 200).await;
+
+        let watch = async {
+            sleep(MINUTE * 2).await;
+            for _ in 0..60 {
+                let in_line = rig.kit.store.items().iter().filter_map(Parked::read).count();
+                assert_eq!(in_line, 0, "{workers} workers");
+                sleep(SECOND).await;
+            }
+        };
+        let work = join_all((0..workers).map(|_| rig.work_until(std::future::pending::<()>())));
+        unless(join(work, keep_sending(&rig, "job", gap)), watch).await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_good_job_gets_a_probe_however_many_bad_ones_hold_its_breaker_open() {
+    for (bad, is_locked) in [(30, true), (60, false), (60, true), (100, false)] {
+        let has_run = Arc::new(Notify::new());
+        let rig = Rig::new(|| {
+            let has_run = has_run.clone();
+            let job = Handler::named("job", move |number: usize, _| {
+                let is_good = (number == bad).then(|| has_run.notify_one());
+                async move { is_good.ok_or("503".into()) }
+            });
+            let job = job.breaker(Breaker::after(5).probe_every(SECOND * 10));
+            app().job(if is_locked { job.lock(account) } else { job })
+        });
+        rig.enqueue("job", bad).await;
+
+        let send_good = async {
+            sleep(MINUTE).await;
+            rig.kit.enqueue(numbered("job", bad)).await;
+            // A probe for each bad job, and as long again to be received.
+            timeout(SECOND * 20 * bad as u32, has_run.notified()).await.unwrap();
+        };
+        rig.work_until(send_good).await;
     }
 }
