@@ -10,6 +10,8 @@ use crate::message::RecordId;
 
 /// Among a few jobs and several workers, the same job often has a few probes running by chance.
 const FREE_REPEATS: u32 = 10;
+/// If more jobs than this have failed probes, it is an outage, and looking for a good one only costs requests.
+const MOST_BAD_JOBS: usize = 200;
 
 pub(super) struct Circuit {
     pub breaker: Breaker,
@@ -91,9 +93,9 @@ impl Circuit {
             || under_way + self.failed.len() < self.breaker.threshold as usize
     }
 
-    /// Whether the job has failed a probe since the last success.
-    pub fn was_probed_by(&self, id: &RecordId) -> bool {
-        self.probes.jobs.contains(id)
+    /// Whether the job may be one of a few bad ones that hold the breaker open.
+    pub fn doubts(&self, id: &RecordId) -> bool {
+        self.probes.jobs.contains(id) && self.probes.jobs.len() <= MOST_BAD_JOBS
     }
 
     /// When it will admit a job even if none ends.

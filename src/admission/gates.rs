@@ -120,7 +120,7 @@ impl Gates {
     /// Whether the job has failed a probe, and another is waiting for the next. If such jobs had seats,
     /// a few dozen bad ones would fill the slots, and no good one would be received.
     pub fn has_had_its_probe(&self, job: usize, id: &RecordId) -> bool {
-        self.jobs[job].circuit.as_ref().is_some_and(|circuit| circuit.was_probed_by(id))
+        self.jobs[job].circuit.as_ref().is_some_and(|circuit| circuit.doubts(id))
             && self.lines.length(&Obstacle::Breaker(job)) > 0
     }
 

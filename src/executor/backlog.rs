@@ -143,9 +143,8 @@ impl Backlogs {
         self.find(name).is_some_and(|backlog| !backlog.state.lock().is_empty)
     }
 
-    /// If newcomers queued behind what the index may be hiding, a trickle would keep a line for ever.
-    pub(super) fn has_one_to_release(&self, name: &RecordId) -> bool {
-        self.find(name).is_some_and(|backlog| !backlog.state.lock().is_drained)
+    pub(super) fn is_drained(&self, name: &RecordId) -> bool {
+        self.find(name).is_some_and(|backlog| backlog.state.lock().is_drained)
     }
 
     pub(super) fn has_an_unpaced_job(&self, name: &RecordId) -> bool {

@@ -70,15 +70,22 @@ impl Executor {
     ) -> Option<Obstacle> {
         let locks = candidate.permits.iter().map(|permits| Obstacle::Lock(permits.name.clone()));
         let mut obstacles = locks.chain(candidate.keyed.iter().copied().map(Obstacle::Rate));
-        let has_a_line = |limit| message.source.backlogs.has_one_to_release(&limit);
-        let obstacle =
-            obstacles.find(|obstacle| self.limit_at(obstacle).is_some_and(has_a_line))?;
+        let backlogs = &message.source.backlogs;
+        let is_new = !task.arrival.was_received_before && !was_sent_again(message, task);
+        let obstacle = obstacles.find(|obstacle| {
+            // If these too queued behind a drained line, a trickle would keep it going for ever. Any
+            // others could take every turn from the last job that it released.
+            let may_pass = is_new && matches!(obstacle, Obstacle::Lock(_));
+            self.limit_at(obstacle).is_some_and(|limit| {
+                backlogs.has_a_line(&limit) && !(may_pass && backlogs.is_drained(&limit))
+            })
+        })?;
         let (now, age) = (self.now(), Some(task.arrival.age(&task.spec)));
         let fate = Wait { why: Why::Line, until: now, age }
             .fate(&message.bounds_to_park(task.is_only_job), now);
         matches!(fate, Fate::Park(_)).then_some(())?;
         let is_back_from_a_wait = async || {
-            (task.arrival.was_received_before || message.source.backlogs.has_waited(candidate.job))
+            (task.arrival.was_received_before || backlogs.has_waited(candidate.job))
                 && Box::pin(self.last_due_at(task)).await + SENDING_TAKES > message.delivery.sent_at
         };
         (!was_sent_again(message, task) || is_back_from_a_wait().await).then_some(obstacle)

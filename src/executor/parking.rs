@@ -156,9 +156,9 @@ impl Parking {
                 Some(first) => {
                     if !first.is_twin_of(&ours) {
                         ledger.write(first.aside().put()).await?;
-                    } else if first.at < ours.at {
-                        // A duplicate must not cost the job its place in line, nor make it younger.
-                        (ours.at, ours.message) = (first.at, first.message.clone());
+                    } else {
+                        // A duplicate must not cost the job its place in line.
+                        ours.at = ours.at.min(first.at);
                     }
                     ours.latest = ours.latest.max(first.latest);
                     ours.put_over(Some(first))

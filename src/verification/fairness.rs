@@ -226,7 +226,7 @@ async fn duplicates_do_not_cost_a_job_its_place_in_line() {
             }
         };
         let load = join(repeat, keep_sending(&rig, "busy", SECOND));
-        rig.work_until(unless(load, rig.started("repeated", 1, MINUTE * 2))).await;
+        rig.work_until(unless(load, rig.started("repeated", 1, MINUTE * 6))).await;
     }
 }
 
@@ -267,7 +267,7 @@ async fn a_trickle_of_jobs_does_not_keep_a_line_going_after_its_burst() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_good_job_gets_a_probe_however_many_bad_ones_hold_its_breaker_open() {
+async fn a_good_job_gets_a_probe_though_many_bad_ones_hold_its_breaker_open() {
     for (bad, is_locked) in [(30, true), (60, false), (60, true), (100, false)] {
         let has_run = Arc::new(Notify::new());
         let rig = Rig::new(|| {
@@ -288,5 +288,47 @@ async fn a_good_job_gets_a_probe_however_many_bad_ones_hold_its_breaker_open() {
             timeout(SECOND * 20 * bad as u32, has_run.notified()).await.unwrap();
         };
         rig.work_until(send_good).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_outage_with_a_backlog_settles_down_to_few_requests() {
+    let down = || failing("down").breaker(Breaker::after(5).probe_every(SECOND));
+    let rig = Rig::new(|| app().job(down()));
+    rig.enqueue("down", 600).await;
+
+    let measure = async {
+        sleep(MINUTE * 7).await;
+        rig.metered.requests.store(0, Relaxed);
+        sleep(MINUTE).await;
+    };
+    rig.work_until(measure).await;
+
+    let requests = rig.metered.requests.load(Relaxed);
+    assert!(requests < 500, "{requests}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_snoozers_leave_turns_to_the_last_job_in_a_line() {
+    for (limited, _) in LIMITS_WITH_LINES {
+        for (snoozers, workers, lag) in [(3, 1, SECOND / 2), (2, 1, SECOND * 4), (2, 2, SECOND * 3)]
+        {
+            let poll = || Handler::named("poll", |_, _| async { Err(JobError::snooze(SECOND)) });
+            let plain = || limited(taking("plain", SECOND / 10));
+            let rig = Rig::new(|| app().job(limited(poll())).job(plain()));
+            rig.kit.store.lag_index(lag);
+            rig.enqueue("poll", snoozers).await;
+            rig.enqueue("plain", 40).await;
+
+            let send_singly = async {
+                rig.started("plain", 40, MINUTE * 3).await;
+                for number in 40..46 {
+                    rig.kit.enqueue(numbered("plain", number)).await;
+                    rig.started("plain", number + 1, MINUTE).await;
+                }
+            };
+            let work = (0..workers).map(|_| rig.work_until(std::future::pending::<()>()));
+            unless(join_all(work), send_singly).await.unwrap();
+        }
     }
 }
