@@ -71,11 +71,10 @@ impl Executor {
         let locks = candidate.permits.iter().map(|permits| Obstacle::Lock(permits.name.clone()));
         let mut obstacles = locks.chain(candidate.keyed.iter().copied().map(Obstacle::Rate));
         let backlogs = &message.source.backlogs;
-        let is_new = !task.arrival.was_received_before && !was_sent_again(message, task);
         let obstacle = obstacles.find(|obstacle| {
-            // If these too queued behind a drained line, a trickle would keep it going for ever. Any
+            // If new jobs queued behind a drained line, a trickle would keep it going for ever. Any
             // others could take every turn from the last job that it released.
-            let may_pass = is_new && matches!(obstacle, Obstacle::Lock(_));
+            let may_pass = matches!(obstacle, Obstacle::Lock(_)) && is_new(message, task);
             self.limit_at(obstacle).is_some_and(|limit| {
                 backlogs.has_a_line(&limit) && !(may_pass && backlogs.is_drained(&limit))
             })
@@ -127,9 +126,9 @@ impl Executor {
             }
         }
         let identity = (task.id.clone(), task.names(), task.hash.clone());
-        let due_at = match task.arrival.was_received_before || was_sent_again(message, task) {
-            true => self.last_due_at(task).await,
-            false => task.arrival.due_at,
+        let due_at = match is_new(message, task) {
+            true => task.arrival.due_at,
+            false => self.last_due_at(task).await,
         };
         let fate = self.parking.park(message, identity, (why, Some(name)), due_at).await;
         let mut state = backlog.state.lock();
@@ -147,6 +146,10 @@ impl Executor {
         let record = self.glance_at_record(task).await.filter(|it| it.has_woken(self.now()));
         task.arrival.due_at.max(record.map(|it| it.not_before).unwrap_or_default())
     }
+}
+
+fn is_new(message: &InFlight, task: &Task) -> bool {
+    !task.arrival.was_received_before && !was_sent_again(message, task)
 }
 
 /// As it is when a line releases it, or a parked wait ends.

@@ -79,12 +79,7 @@ async fn a_job_gets_both_a_lock_and_a_rate_limit_that_others_keep_busy() {
                 .job(taking("paced", SECOND / 10).rate_limit(limit()))
                 .job(locked("both", SECOND / 10).rate_limit(limit()))
         });
-        let stream = async |job, gap: Duration| {
-            for number in 0.. {
-                rig.kit.enqueue(numbered(job, number)).await;
-                sleep(gap.mul_f64(0.97)).await;
-            }
-        };
+        let stream = |job, gap: Duration| keep_sending(&rig, job, gap.mul_f64(0.97));
         let send_both = async {
             sleep(MINUTE).await;
             rig.enqueue("both", 5).await;
@@ -226,7 +221,7 @@ async fn duplicates_do_not_cost_a_job_its_place_in_line() {
             }
         };
         let load = join(repeat, keep_sending(&rig, "busy", SECOND));
-        rig.work_until(unless(load, rig.started("repeated", 1, MINUTE * 6))).await;
+        rig.work_until(unless(load, rig.started("repeated", 1, MINUTE * 2))).await;
     }
 }
 
